@@ -1,0 +1,1 @@
+"""The Slotline server. Private: its interface is the gRPC contract and the command line."""

@@ -1,0 +1,1 @@
+"""The scheduler thread and everything that it owns."""

@@ -1,0 +1,174 @@
+"""The operations that the Triton kernels and their torch twins both provide.
+
+Shapes: T tokens in a flat batch, H query heads, G key/value heads, D head size, S slots, V vocabulary,
+R rows. Inputs are contiguous unless a docstring says otherwise.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+Ints = NDArray[np.int32]
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+
+
+@dataclass(frozen=True)
+class Norm:
+    """RMSNorm over the last axis, or LayerNorm if `centered`. Computed in float32."""
+
+    weight: Tensor  # the activations' dtype, or float32
+    eps: float
+    bias: Tensor | None = None
+    centered: bool = False
+
+
+class Heads(NamedTuple):
+    query: int  # H
+    kv: int  # G
+    size: int  # D
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """How a layer scores a key against a query: scale, then cap, then bias, then window."""
+
+    scale: float
+    softcap: float = 0.0  # cap * tanh(score / cap); 0 is off
+    slopes: Tensor | None = None  # [H] float32: adds slope * (key position - query position)
+    # [H, 2 * reach + 1] float32: adds entry reach + (key position - query position), clamped to the table.
+    distance_bias: Tensor | None = None
+    window: int = 0  # a query sees this many keys, its own included; 0 is all
+
+
+@dataclass(frozen=True)
+class Spans:
+    """A step's attention, on the host. Span i is the next counts[i] tokens of the batch.
+
+    They attend to positions first_keys[i] to end_keys[i] - 1 of the slot table's row rows[i].
+    """
+
+    rows: Ints
+    counts: Ints
+    first_keys: Ints
+    end_keys: Ints
+    # (first span, spans, keys): neighbouring one-token spans whose first `keys` slots are the same.
+    shared: list[tuple[int, int, int]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Experts:
+    """E gated feed-forward networks of width I, of which each token uses `top_k`."""
+
+    gate_up: Tensor  # [E, 2 * I, hidden], gate first
+    down: Tensor  # [E, hidden, I]
+    top_k: int
+    renormalize: bool  # the chosen experts' probabilities are scaled to sum to 1
+    activation: Activation
+
+
+@dataclass(frozen=True)
+class RowState:
+    """What the device remembers about each running request."""
+
+    table: Tensor  # [R, context] int32: the slot of each position
+    last_tokens: Tensor  # [R] int32: the token sampled last
+    history: Tensor  # [R, V] int32: IN_PROMPT | IS_STOP | times generated * GENERATED
+    bias: Tensor  # [R, V] float32
+    masks: Tensor  # [R, ceil(V / 32)] int32: a set bit allows its token
+
+
+IN_PROMPT, IS_STOP, GENERATED = 1, 2, 4
+
+# One token to sample. It travels as int32 words; the kernels read the fields by their order.
+DRAW = np.dtype(
+    [
+        ("row", np.int32),  # -1 is padding
+        ("source", np.int32),  # the batch's token whose logits these are
+        ("position", np.int32),  # with the seed, decides the noise
+        ("shaped", np.int32),  # whether the row's history and bias are in use; if not, they hold garbage
+        ("hide_stops", np.int32),
+        ("masked", np.int32),  # whether the row's mask is in use
+        ("seed_low", np.uint32),
+        ("seed_high", np.uint32),
+        ("top_k", np.int32),
+        ("temperature", np.float32),
+        ("top_p", np.float32),
+        ("min_p", np.float32),
+        ("repetition_penalty", np.float32),
+        ("presence_penalty", np.float32),
+        ("frequency_penalty", np.float32),
+    ]
+)
+DRAW_WORDS = DRAW.itemsize // 4
+
+
+class Kernels(Protocol):
+    def feed(self, inputs: Tensor, rows: RowState) -> Tensor:
+        """Enters a step's slots in the table and returns its token ids, [T] int32.
+
+        inputs is [4, T] int32: token ids, positions, slots, rows. A token id of -1 stands for the row's last
+        sampled token. A slot of -1 marks padding, which only the Triton kernels are given.
+        """
+
+    def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
+        """Returns norm(x), or adds it to `residual` in place and returns that. x is [T, width]."""
+
+    def linear(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        *,
+        norm: Norm | None = None,
+        activation: Activation | None = None,
+        gated: bool = False,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        """Returns activation(norm(x) @ weight.T + bias), for x [T, K] and weight [N, K].
+
+        If `gated`, the result is activation(first half) * second half, [T, N / 2]. With `residual`, which
+        excludes an activation, the result is added to it in place and it is returned.
+        """
+
+    def rotate_and_store(
+        self,
+        qkv: Tensor,
+        cache: Tensor,
+        positions: Tensor,
+        slots: Tensor,
+        rotary: Tensor | None = None,
+        head_norms: tuple[Norm, Norm] | None = None,
+    ) -> Tensor:
+        """Writes keys and values to their slots and returns the queries, [T, H, D].
+
+        qkv is [T, (H + 2G) * D], where H may be 0, and cache is one layer's [2, S, G, D]. head_norms are
+        RMSNorms over each query and key head, applied first. rotary is [context, 2 * P] float32, cosines
+        then sines; it turns the pairs (i, P + i) for i < P, and leaves the rest of the head alone.
+        """
+
+    def pack_spans(self, spans: Spans, heads: Heads, size: int) -> Ints:
+        """Describes the attention of a batch padded to `size` tokens, for upload."""
+
+    def packed_spans_limit(self, heads: Heads, size: int) -> int:
+        """The most words that `pack_spans` returns for this size."""
+
+    def plan_attention(
+        self, packed: Tensor, table: Tensor, positions: Tensor, heads: Heads, causal: bool
+    ) -> Any:
+        """Turns the uploaded `pack_spans` into the plan that all of a step's layers give to `attend`."""
+
+    def attend(self, queries: Tensor, cache: Tensor, plan: Any, scoring: Scoring) -> Tensor:
+        """Attention of queries [T, H, D] over one layer's cache [2, S, G, D]. Returns [T, H * D]."""
+
+    def mix_experts(self, x: Tensor, router_logits: Tensor, experts: Experts, residual: Tensor) -> Tensor:
+        """Adds each token's likeliest experts, weighted by softmax(router_logits [T, E]), to `residual`."""
+
+    def sample(self, logits: Tensor, draws: Tensor, rows: RowState) -> Tensor:
+        """Chooses a token for each of logits [n, V], by draws [n, DRAW_WORDS] int32. Returns [n] int32.
+
+        It records the token in its row's `last_tokens` and `history`, and leaves the logits as they are.
+        Where no token can be chosen, as with NaN logits, it returns -1 and records token 0.
+        """

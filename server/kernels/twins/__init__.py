@@ -1,0 +1,18 @@
+"""The kernels in plain torch: the CPU path, and the oracle for the Triton ones."""
+
+from .attention import attend, pack_spans, packed_spans_limit, plan_attention
+from .layers import feed, linear, mix_experts, norm, rotate_and_store
+from .sampling import sample
+
+__all__ = [
+    "attend",
+    "feed",
+    "linear",
+    "mix_experts",
+    "norm",
+    "pack_spans",
+    "packed_spans_limit",
+    "plan_attention",
+    "rotate_and_store",
+    "sample",
+]

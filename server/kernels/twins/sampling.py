@@ -1,0 +1,83 @@
+"""Sampling in torch. It draws the same noise as the Triton kernels, and finds its thresholds by sorting."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ..interface import DRAW, GENERATED, IN_PROMPT, IS_STOP, RowState
+
+Draws = NDArray[np.void]
+Words = NDArray[np.uint32]
+
+_LARGEST = torch.finfo(torch.float32).max / 4  # a difference of two scores stays finite
+
+
+def sample(logits: Tensor, draws: Tensor, rows: RowState) -> Tensor:
+    fields = draws.numpy().view(DRAW)[:, 0]
+    row = draws[:, 0]
+    scores = logits.to(torch.float32, copy=True)
+    if (shaped := np.flatnonzero(fields["shaped"])).size:
+        scores[shaped] = _shape(
+            scores[shaped], fields[shaped], rows.history[row[shaped]], rows.bias[row[shaped]]
+        )
+    if (masked := np.flatnonzero(fields["masked"])).size:
+        bits = np.unpackbits(rows.masks[row[masked]].numpy().view(np.uint8), axis=1, bitorder="little")
+        scores[masked] = scores[masked].masked_fill(
+            torch.from_numpy(bits[:, : scores.shape[1]] == 0), -torch.inf
+        )
+    if (warm := np.flatnonzero(fields["temperature"])).size:
+        scores[warm] = _truncate(scores[warm], fields[warm]) + _gumbel(fields[warm], scores.shape[1])
+
+    best, tokens = scores.max(-1)
+    usable = best.isfinite()
+    tokens = (tokens * usable).int()
+    rows.last_tokens[row] = tokens
+    rows.history[row[shaped], tokens[shaped]] += GENERATED
+    return torch.where(usable, tokens, -1)
+
+
+def _column(fields: Draws, name: str) -> Tensor:
+    return torch.from_numpy(fields[name].copy())[:, None]
+
+
+def _shape(scores: Tensor, fields: Draws, history: Tensor, bias: Tensor) -> Tensor:
+    """Applies the bias and the penalties, and hides the stop ids of rows that may not end yet."""
+    times = history // GENERATED
+    scores = scores + bias
+    penalty = _column(fields, "repetition_penalty")
+    seen = (times > 0) | (history & IN_PROMPT != 0)
+    scores = torch.where(seen, torch.where(scores > 0, scores / penalty, scores * penalty), scores)
+    scores = scores.clamp(-_LARGEST, _LARGEST)
+    scores -= (times > 0) * _column(fields, "presence_penalty") + times * _column(fields, "frequency_penalty")
+    hidden = (history & IS_STOP != 0) & (_column(fields, "hide_stops") != 0)
+    return scores.clamp(-_LARGEST, _LARGEST).masked_fill(hidden, -torch.inf)
+
+
+def _truncate(scores: Tensor, fields: Draws) -> Tensor:
+    """Returns (score - best) / temperature, or -inf for the tokens that top-k, top-p or min-p removes."""
+    scores = (scores - scores.amax(-1, keepdim=True)) / _column(fields, "temperature")
+    cut = _column(fields, "min_p").log()
+    if fields["top_k"].any() or (fields["top_p"] < 1).any():
+        ranked = torch.from_numpy(np.sort(scores.numpy())).flip(-1)  # numpy sorts several times faster
+        top_k, top_p = _column(fields, "top_k").long(), _column(fields, "top_p")
+        kth = ranked.gather(1, (top_k - 1) % ranked.shape[1])  # the last one where top-k is off
+        mass = (ranked.exp() * (ranked >= kth)).cumsum(-1)
+        last = torch.searchsorted(mass, top_p * mass[:, -1:]).clamp(max=ranked.shape[1] - 1)
+        cut = cut.maximum(torch.where(top_p < 1, ranked.gather(1, last), kth))
+    return scores.masked_fill(scores < cut, -torch.inf)
+
+
+def _mix(x: Words) -> Words:
+    """MurmurHash3's 32-bit finalizer."""
+    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
+    return x ^ (x >> 16)
+
+
+def _gumbel(fields: Draws, vocab_size: int) -> Tensor:
+    first = _mix(fields["seed_low"] ^ _mix(fields["position"].astype(np.uint32) + np.uint32(1)))
+    second = _mix(fields["seed_high"] + first)
+    bits = _mix(_mix(np.arange(vocab_size, dtype=np.uint32) ^ first[:, None]) + second[:, None])
+    uniform = (torch.from_numpy((bits >> 9).astype(np.float32)) + 0.5) / 2**23  # strictly inside (0, 1)
+    return -(-uniform.log()).log()
