@@ -1,0 +1,1 @@
+"""The load generator behind `slotline bench`."""

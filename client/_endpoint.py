@@ -1,0 +1,69 @@
+"""How to reach a server: its address, the credentials and each call's metadata."""
+
+from dataclasses import dataclass, field
+from os import PathLike
+from pathlib import Path
+
+import grpc
+from opentelemetry import propagate
+
+File = str | PathLike[str]
+
+_CHANNEL_OPTIONS = [
+    ("grpc.max_receive_message_length", -1),  # logprobs pass the default of 4 MiB
+    ("grpc.use_local_subchannel_pool", 1),  # a new client does not inherit another's reconnect backoff
+    ("grpc.max_reconnect_backoff_ms", 5000),  # the default leaves a restarted server unused for two minutes
+]
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    target: str
+    api_key: str | None = field(default=None, repr=False)
+    tls: bool = False
+    tls_ca: File | None = None
+    tls_client_cert: File | None = None
+    tls_client_key: File | None = None
+
+    def __post_init__(self) -> None:
+        if (self.tls_client_cert is None) != (self.tls_client_key is None):
+            raise ValueError("mutual TLS needs both the client certificate and its key")
+        if self.api_key and not _fits_header(self.api_key):
+            raise ValueError("the API key must be printable ASCII, with no line break")
+
+    def channel(self) -> grpc.Channel:
+        if credentials := self._credentials():
+            return grpc.secure_channel(self.target, credentials, _CHANNEL_OPTIONS)
+        return grpc.insecure_channel(self.target, _CHANNEL_OPTIONS)
+
+    def async_channel(self) -> grpc.aio.Channel:
+        if credentials := self._credentials():
+            return grpc.aio.secure_channel(self.target, credentials, _CHANNEL_OPTIONS)
+        return grpc.aio.insecure_channel(self.target, _CHANNEL_OPTIONS)
+
+    def metadata(self, request_id: str = "") -> tuple[tuple[str, str], ...]:
+        headers: dict[str, str] = {}
+        propagate.inject(headers)
+        if self.api_key:
+            headers["authorization"] = f"Bearer {self.api_key}"
+        # An id that cannot be a header still travels in the message, and the server says what is wrong.
+        if request_id and _fits_header(request_id):
+            headers["slotline-request-id"] = request_id
+        return tuple((key.lower(), value) for key, value in headers.items())
+
+    def _credentials(self) -> grpc.ChannelCredentials | None:
+        files = (self.tls_ca, self.tls_client_key, self.tls_client_cert)
+        if not (self.tls or any(files)):
+            return None
+        return grpc.ssl_channel_credentials(*(_read_pem(file) if file else None for file in files))
+
+
+def _fits_header(text: str) -> bool:
+    return text.isascii() and text.isprintable()
+
+
+def _read_pem(file: File) -> bytes:
+    data = Path(file).read_bytes()
+    if b"-----BEGIN " not in data:  # grpc would only report, at the first call, an empty address list
+        raise ValueError(f"{file} is not in PEM format")
+    return data

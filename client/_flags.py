@@ -1,0 +1,77 @@
+"""The flags and the error handling that every client command shares."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from ._errors import CommandError, describe
+
+if TYPE_CHECKING:
+    from ._clients import Client
+
+
+def flag(name: str, help: str, **settings: Any) -> Any:
+    """An option that also reads SLOTLINE_ plus its name from the environment."""
+    variable = "SLOTLINE_" + name.removeprefix("--").replace("-", "_").upper()
+    return typer.Option(name, envvar=variable, help=help, **settings)
+
+
+_connection = functools.partial(flag, rich_help_panel="Connection")
+_pem = functools.partial(_connection, exists=True, dir_okay=False, metavar="FILE")
+
+
+@dataclass(frozen=True)
+class Common:
+    target: Annotated[str, _connection("--target", "The server.", metavar="HOST:PORT")] = "127.0.0.1:50051"
+    timeout: Annotated[
+        float | None, _connection("--timeout", "The deadline of each call.", metavar="SECONDS", min=0)
+    ] = None
+    api_key: Annotated[str | None, _connection("--api-key", "A bearer key.", metavar="KEY")] = None
+    tls: Annotated[bool, _connection("--tls", "Use TLS. The files below imply it.")] = False
+    tls_ca: Annotated[Path | None, _pem("--tls-ca", "The authorities to trust.")] = None
+    tls_client_cert: Annotated[Path | None, _pem("--tls-client-cert", "A certificate for mutual TLS.")] = None
+    tls_client_key: Annotated[Path | None, _pem("--tls-client-key", "That certificate's key.")] = None
+    json: Annotated[bool, flag("--json", "Print JSON, one object a line.")] = False
+
+    def connection(self) -> dict[str, Any]:
+        """The arguments of Client and of Endpoint."""
+        return {name: value for name, value in vars(self).items() if name not in ("timeout", "json")}
+
+    def connect(self) -> "Client":
+        from ._clients import Client
+
+        try:
+            return Client(**self.connection())
+        except ValueError as error:
+            raise CommandError(str(error)) from None
+
+
+def client_command(body: Callable[..., None]) -> Callable[..., None]:
+    """Shows typer Common's fields in place of `body`'s first parameter, and reports failures in a line."""
+    shared = inspect.signature(Common).parameters
+    parameters = [*list(inspect.signature(body).parameters.values())[1:], *shared.values()]
+
+    @functools.wraps(body)
+    def command(**arguments: Any) -> None:
+        import grpc
+
+        common = Common(**{name: arguments.pop(name) for name in shared})
+        try:
+            return body(common, **arguments)
+        except grpc.RpcError as error:
+            message = describe(error, common.target)
+        except UnicodeError:
+            message = "the input is not valid UTF-8"
+        except CommandError as error:
+            message = str(error)
+        typer.echo(f"error: {message}", err=True)
+        raise typer.Exit(1)
+
+    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return command
