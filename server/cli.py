@@ -1,0 +1,117 @@
+"""The `slotline` command. It imports nothing slow, so that `--help` answers at once."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from slotline.client.commands import commands
+
+from .engine.options import EngineOptions
+from .settings import Settings
+
+app = typer.Typer(
+    help="A gRPC inference service for language models.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+class Dtype(StrEnum):
+    auto = "auto"
+    float32 = "float32"
+    bfloat16 = "bfloat16"
+    float16 = "float16"
+
+
+def _flag(name: str, metavar: str | None, text: str, **checks: Any) -> Any:
+    variable = "SLOTLINE_" + name.upper().replace("-", "_")
+    return typer.Option(f"--{name}", metavar=metavar, help=text, envvar=variable, **checks)
+
+
+@app.command()
+def serve(
+    model: Annotated[
+        str, typer.Argument(metavar="[MODEL]", envvar="SLOTLINE_MODEL", help="A hub name or a folder.")
+    ] = Settings.model,
+    listen: Annotated[
+        str, _flag("listen", "HOST:PORT", "The gRPC address, or unix:PATH. Port 0 takes a free one.")
+    ] = Settings.listen,
+    device: Annotated[str, _flag("device", "DEVICE", "auto, cpu, cuda or cuda:N.")] = "auto",
+    dtype: Annotated[Dtype, _flag("dtype", "DTYPE", "auto, float32, bfloat16 or float16.")] = Dtype.auto,
+    kv_slots: Annotated[
+        int | None, _flag("kv-slots", "N", "The KV pool's size, in tokens. Default: from free memory.", min=2)
+    ] = None,
+    memory_fraction: Annotated[
+        float | None, _flag("memory-fraction", "F", "The pool's share of the memory left after loading.")
+    ] = None,
+    max_context: Annotated[
+        int | None, _flag("max-context", "N", "Lowers the limit on prompt plus new tokens.", min=2)
+    ] = None,
+    max_running: Annotated[
+        int | None, _flag("max-running", "N", "The most requests that run at once.", min=1)
+    ] = None,
+    step_tokens: Annotated[
+        int | None, _flag("step-tokens", "N", "The most tokens that one step computes.", min=1)
+    ] = None,
+    no_prefix_cache: Annotated[
+        bool, _flag("no-prefix-cache", None, "Never reuse one request's prompt for another.")
+    ] = False,
+    revision: Annotated[str | None, _flag("revision", "REV", "A branch, tag or commit on the hub.")] = None,
+    tokenizer: Annotated[
+        str | None, _flag("tokenizer", "NAME", "Takes the tokenizer from another hub name or folder.")
+    ] = None,
+    chat_template: Annotated[
+        Path | None, _flag("chat-template", "FILE", "A Jinja template to use instead of the checkpoint's.")
+    ] = None,
+    served_name: Annotated[
+        str | None, _flag("served-name", "NAME", "The model's name for callers. Default: MODEL.")
+    ] = None,
+    trust_remote_code: Annotated[
+        bool, _flag("trust-remote-code", None, "Runs the checkpoint's own tokenizer code.")
+    ] = False,
+    random_weights: Annotated[
+        bool, _flag("random-weights", None, "For benchmarks: needs only config.json.")
+    ] = False,
+    drain_seconds: Annotated[
+        float, _flag("drain-seconds", "S", "How long live calls may run after SIGTERM or Ctrl-C.", min=0)
+    ] = Settings.drain_seconds,
+) -> None:
+    """Serve a model over gRPC."""
+    if memory_fraction is not None and not 0 < memory_fraction <= 1:
+        raise typer.BadParameter("it must be above 0 and at most 1.", param_hint="--memory-fraction")
+    if memory_fraction is not None and kv_slots is not None:
+        raise typer.BadParameter("--kv-slots sizes the pool too: give one.", param_hint="--memory-fraction")
+    engine = EngineOptions(
+        device=device,
+        dtype=dtype.value,
+        kv_slots=kv_slots,
+        memory_fraction=memory_fraction,
+        max_context=max_context,
+        max_running=max_running,
+        step_tokens=step_tokens,
+        prefix_cache=not no_prefix_cache,
+        random_weights=random_weights,
+    )
+    settings = Settings(
+        model=model,
+        revision=revision,
+        tokenizer=tokenizer,
+        chat_template=chat_template,
+        served_name=served_name,
+        trust_remote_code=trust_remote_code,
+        listen=listen,
+        drain_seconds=drain_seconds,
+        engine=engine,
+    )
+    from .process import run
+
+    raise typer.Exit(run(settings))
+
+
+app.add_typer(commands)
+
+
+def main() -> None:
+    app(prog_name="slotline")

@@ -1,0 +1,32 @@
+"""How a call fails. Each transport maps the codes to its own statuses."""
+
+from enum import Enum, auto
+
+
+class Code(Enum):
+    """Named after gRPC's status codes."""
+
+    INVALID_ARGUMENT = auto()
+    NOT_FOUND = auto()
+    ALREADY_EXISTS = auto()
+    FAILED_PRECONDITION = auto()
+    UNAVAILABLE = auto()
+    INTERNAL = auto()
+
+
+class CallError(Exception):
+    """Ends one call. The message is short, and names the field, the limit and the remedy."""
+
+    def __init__(self, code: Code, message: str, field: str = "") -> None:
+        super().__init__(message)
+        self.code = code
+        self.field = field
+
+
+def invalid(field: str, problem: str) -> CallError:
+    return CallError(Code.INVALID_ARGUMENT, f"{field} {problem}", field)
+
+
+def quote(text: str, limit: int = 80) -> str:
+    """Outside text, made safe for a status or a log line: short, and with its line breaks escaped."""
+    return repr(text if len(text) <= limit else text[:limit] + "...")

@@ -1,0 +1,199 @@
+"""The front of the engine: starts calls, hands them their part of each report, and ends them."""
+
+import asyncio
+import logging
+import random
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from enum import Enum, auto
+from typing import TYPE_CHECKING
+
+from ..engine.request import Load, Report, Request
+from . import limits, texts, validation
+from .call import Call
+from .delta import FinishReason
+from .errors import CallError, Code, quote
+from .model import ServedModel
+from .pacer import Pacer
+from .query import Query, Tokens
+
+if TYPE_CHECKING:
+    from ..engine.engine import Engine
+
+log = logging.getLogger(__name__)
+
+
+class State(Enum):
+    LOADING = auto()
+    SERVING = auto()
+    DRAINING = auto()
+    FAILED = auto()
+
+
+class Generator:
+    """It exists before the model does, so that transports can say that it is loading."""
+
+    _engine: "Engine"  # set by `attach`
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.state = State.LOADING
+        self.detail = f"loading {name}"
+        self.model: ServedModel | None = None
+        self.load = Load(0, 0, 0, 0, 0)
+        self.watchers: list[Callable[[State], None]] = []
+        self._pacer = Pacer()
+        self._by_id: dict[str, Call] = {}  # live calls: a caller may abort them, and not reuse their ids
+        self._by_request: dict[Request, Call] = {}  # those that the engine has yet to end
+        self._open = 0  # calls that a transport is still answering
+        self._idle = asyncio.Event()
+        self._idle.set()
+
+    # Calls.
+
+    def generate(self, query: Query, stream: bool) -> AbstractAsyncContextManager[Call]:
+        """Gives the call once it is queued. Leaving the block, in any way, frees its slots."""
+        if self.state is not State.SERVING:
+            raise self._unavailable()
+        return self._run(query, stream)
+
+    async def abort(self, request_id: str) -> int | None:
+        """Returns how many slots it freed, once they are free. None, if this did not end a call."""
+        limits.check_request_id(request_id)
+        call = self._by_id.get(request_id)
+        if call is None:
+            return None
+        first = not call.aborting
+        call.abort()
+        freed_slots = await asyncio.shield(call.ended)
+        return freed_slots if first and call.reason is FinishReason.ABORTED else None
+
+    def loaded_model(self) -> ServedModel:
+        if self.model is None:
+            raise self._unavailable()
+        return self.model
+
+    @asynccontextmanager
+    async def _run(self, query: Query, stream: bool) -> AsyncIterator[Call]:
+        model = self.loaded_model()
+        request_id = query.request_id or f"{random.getrandbits(128):032x}"
+        limits.check_request_id(request_id)
+        validation.check_query(query, model)
+        if request_id in self._by_id:
+            message = f"request_id {quote(request_id)} is live: choose another, or wait for its call to end"
+            raise CallError(Code.ALREADY_EXISTS, message, "request_id")
+
+        call = self._by_id[request_id] = Call(request_id, self._pacer if stream else None, self._engine.abort)
+        self._open += 1
+        self._idle.clear()
+        try:
+            prompt = await self._tokenize(query, call, model)
+            if not call.ended.done():
+                request = validation.build_request(query, prompt, model)
+                call.begin(query, request, model)
+                self._by_request[request] = call
+                self._engine.submit(request)
+            yield call
+        finally:
+            call.abort()
+            self._release_id(call)
+            self._open -= 1
+            if not self._open:
+                self._idle.set()
+
+    async def _tokenize(self, query: Query, call: Call, model: ServedModel) -> Sequence[int]:
+        """Returns early, with nothing, if the call ends first."""
+        if isinstance(query.input, Tokens):
+            return query.input.ids
+        prompt = texts.tokenize(query.input, model)
+        try:
+            if not prompt.done():
+                await asyncio.wait((prompt, call.ended), return_when=asyncio.FIRST_COMPLETED)
+            return prompt.result() if prompt.done() else ()
+        finally:
+            prompt.cancel()
+
+    def _release_id(self, call: Call) -> None:
+        if self._by_id.get(call.id) is call:  # A newer call may have the id by now.
+            del self._by_id[call.id]
+
+    def _unavailable(self) -> CallError:
+        return CallError(Code.UNAVAILABLE, f"the server is {self.state.name.lower()}: try another replica")
+
+    # Reports.
+
+    def _receive(self, report: Report) -> None:
+        if self.state is State.FAILED:
+            return
+        try:
+            self._distribute(report)
+        except Exception as error:  # Part of the report is lost, and its calls would wait for ever.
+            log.exception("Cannot read the engine's report")
+            self.fail(repr(error))
+        if report.fatal:
+            self.fail(report.fatal)
+
+    def _distribute(self, report: Report) -> None:
+        calls = self._by_request
+        self.load = report.load
+        for request in report.preempted:
+            calls[request].usage.preemptions += 1
+        for request, cached_tokens in report.admitted.items():
+            calls[request].admit(cached_tokens)
+        for request, scores in report.prompt_scores.items():
+            calls[request].add_prompt_scores(scores)
+        for request, token in report.tokens.items():
+            calls[request].add_token(token)
+        for request, score in report.scores.items():
+            calls[request].add_score(score)
+        for request, ending in report.endings.items():
+            call = calls.pop(request)
+            if not call.ended.done():
+                call.end(ending)
+            self._release_id(call)
+        self._pacer.release()
+
+    # The server's life.
+
+    async def attach(self, engine: "Engine", model: ServedModel) -> None:
+        """Starts the engine, and serves once a real generation has come back from it."""
+        loop = asyncio.get_running_loop()
+
+        def deliver(report: Report) -> None:
+            loop.call_soon_threadsafe(self._receive, report)
+
+        self._engine, self.model = engine, model
+        self.load = Load(0, 0, model.info.kv_slots, model.info.kv_slots, 0)
+        engine.start(deliver)
+        # Two tokens take a prefill and a decode. The salt keeps callers from hitting its cached prompt.
+        trial = Query(Tokens([0]), ignore_eos=True, cache_salt="start-up")
+        trial.max_new_tokens = min(2, model.info.context_length - 1)
+        async with self._run(trial, stream=False) as call:
+            async for _ in call:
+                pass
+        if self.state is State.LOADING:
+            self._enter(State.SERVING, "")
+
+    def refuse_calls(self) -> None:
+        self._enter(State.DRAINING, "shutting down")
+
+    async def idle(self) -> None:
+        """Returns when every call has been answered."""
+        await self._idle.wait()
+
+    def fail(self, reason: str) -> None:
+        self._enter(State.FAILED, reason)
+        self.end_calls()
+
+    def end_calls(self) -> None:
+        """Ends every live call at once, with UNAVAILABLE."""
+        for call in {*self._by_id.values(), *self._by_request.values()}:
+            if not call.ended.done():
+                call.fail(self._unavailable())
+                if call.request is not None:
+                    self._engine.abort(call.request)
+
+    def _enter(self, state: State, detail: str) -> None:
+        self.state, self.detail = state, detail
+        for watcher in self.watchers:
+            watcher(state)

@@ -1,0 +1,40 @@
+"""The limits on a request's size, and the checks that several fields share."""
+
+from collections.abc import Collection, Sized
+
+from .errors import invalid
+
+MESSAGE_BYTES = 16 << 20
+ID_BYTES = 256  # and a cache salt's
+STOP_STRINGS = 64
+STOP_STRING_BYTES = 1024
+LISTED_IDS = 1024  # stop ids, and biases
+TOP_LOGPROBS = 20
+CHAT_MESSAGES = 4096
+TEMPLATE_ARGUMENT_BYTES = 64 << 10
+
+
+def text_bytes(context_length: int) -> int:
+    """The most text that is tokenized for one call. Prose has about 4 bytes a token."""
+    return max(1 << 20, 16 * context_length)
+
+
+def check_count(field: str, items: Sized, limit: int) -> None:
+    if len(items) > limit:
+        raise invalid(field, f"has {len(items)} entries; the limit is {limit}")
+
+
+def check_bytes(field: str, size: int, limit: int) -> None:
+    if size > limit:
+        raise invalid(field, f"has {size} bytes; the limit is {limit}: shorten it")
+
+
+def check_token_ids(field: str, ids: Collection[int], vocab_size: int) -> None:
+    if ids and not 0 <= min(ids) <= max(ids) < vocab_size:
+        token = max(ids) if min(ids) >= 0 else min(ids)
+        raise invalid(field, f"has token id {token}; this model's ids are 0 to {vocab_size - 1}")
+
+
+def check_request_id(request_id: str) -> None:
+    if not (0 < len(request_id) <= ID_BYTES and request_id.isascii() and request_id.isprintable()):
+        raise invalid("request_id", f"must be 1 to {ID_BYTES} printable ASCII characters")

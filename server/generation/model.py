@@ -1,0 +1,36 @@
+"""What the generation layer knows of the model that it serves."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ..engine.options import EngineInfo
+from .chat import ChatTemplate
+from .errors import CallError, Code
+from .tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    name: str
+    info: EngineInfo
+    eos_ids: frozenset[int]
+    sampling_defaults: Mapping[str, float]
+    tokenizer: Tokenizer | None
+    chat_template: ChatTemplate | None
+
+    def require_tokenizer(self, field: str) -> Tokenizer:
+        if self.tokenizer is None:
+            message = (
+                f"{field} needs a tokenizer, and this model has none: use ids, or serve with --tokenizer"
+            )
+            raise CallError(Code.FAILED_PRECONDITION, message, field)
+        return self.tokenizer
+
+    def require_chat_template(self) -> ChatTemplate:
+        self.require_tokenizer("chat")
+        if self.chat_template is None:
+            message = (
+                "chat needs a template, and this model has none: use prompt, or serve with --chat-template"
+            )
+            raise CallError(Code.FAILED_PRECONDITION, message, "chat")
+        return self.chat_template

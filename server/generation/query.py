@@ -1,0 +1,69 @@
+"""What a caller asks for, not yet validated. The contract in proto/ gives each field's meaning.
+
+None means unset. Sequences and mappings may be views of a huge message: check their length before
+copying them.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(slots=True)
+class Text:
+    text: str
+    add_special_tokens: bool = True
+
+
+@dataclass(slots=True)
+class Message:
+    role: str
+    content: str
+
+
+@dataclass(slots=True)
+class Chat:
+    messages: Sequence[Message]
+    template_arguments: Mapping[str, Any] = field(default_factory=dict)
+    continue_final_message: bool = False
+    allow_special_tokens: bool = False
+
+
+@dataclass(slots=True)
+class Tokens:
+    ids: Sequence[int]
+
+
+@dataclass(slots=True)
+class SamplingChoices:
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    seed: int | None = None
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class Query:
+    input: Text | Chat | Tokens
+    request_id: str = ""
+    model: str = ""
+    max_new_tokens: int | None = None
+    keep_last_prompt_tokens: int | None = None
+    priority: int = 0
+    cache_salt: str = ""
+    sampling: SamplingChoices = field(default_factory=SamplingChoices)
+
+    stop_strings: Sequence[str] = ()
+    stop_ids: Sequence[int] = ()
+    min_new_tokens: int = 0
+    ignore_eos: bool = False
+
+    logprobs: bool = False
+    top_logprobs: int = 0
+    prompt_logprobs: bool = False
+    keep_special_tokens: bool = False

@@ -1,0 +1,104 @@
+"""Keeps an end user's text from becoming special tokens, with which it could forge a chat turn.
+
+Before a template is rendered, each special token that the user spelled is swapped for a secret code. Any
+special token in the rendered text is then the template's own, and the codes are tokenized as the text that
+they stand for.
+"""
+
+import re
+import secrets
+from collections.abc import Iterable
+from itertools import groupby
+
+from .tokenizer import Tokenizer
+
+
+class SpecialTokenGuard:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        wrapped = tokenizer.wrapped
+        names = {token.content for token in wrapped.added_tokens_decoder.values() if token.special}
+        names.update(wrapped.all_special_tokens)
+        if tokenizer.backend is None:
+            names.update(getattr(wrapped, "special_tokens", ()))  # where Qwen 1's own code lists them
+        self._ids: dict[str, int] = {
+            name: wrapped.convert_tokens_to_ids(name) for name in names if name.strip()
+        }
+        self._special = re.compile(f"({_any_of(self._ids)})" if self._ids else "(?!)")
+
+        # Digits pass unchanged through a template's filters and a tokenizer's normalizer.
+        secret = f"{secrets.randbits(128):039}"
+        self._codes = {name: f"{secret}{index:06}" for index, name in enumerate(self._ids)}
+        self._names = {code: name for name, code in self._codes.items()}
+        self._code = re.compile(secret + r"\d{6}")
+        if tokenizer.backend is not None:
+            self._build_twin()
+
+    def hide(self, text: str) -> str:
+        return self._special.sub(lambda match: self._codes[match[0]], text)
+
+    def reveal(self, text: str) -> str:
+        return self._code.sub(lambda match: self._names.get(match[0], ""), text)
+
+    def encode(self, rendered: str) -> list[int]:
+        """Tokenizes a rendered chat. With nothing hidden in it, the ids are exactly the tokenizer's."""
+        if not self._code.search(rendered):
+            return self._tokenizer.encode(rendered, add_special_tokens=False)
+        parts = self._special.split(rendered)  # text, special token, text, ...
+        parts[::2] = map(self.reveal, parts[::2])
+        return self._encode_in_parts(parts) if self._tokenizer.backend is None else self._encode_whole(parts)
+
+    def _encode_in_parts(self, parts: list[str]) -> list[int]:
+        """A Python tokenizer works on the text between special tokens anyway."""
+        wrapped, ids = self._tokenizer.wrapped, []
+        for index, part in enumerate(parts):
+            if index % 2:
+                ids.append(self._ids[part])
+            elif part:  # `allowed_special` is Qwen 1's switch, and the others ignore it.
+                pieces = wrapped.tokenize(part, split_special_tokens=True, allowed_special=set())
+                ids += wrapped.convert_tokens_to_ids(pieces)
+        return ids
+
+    def _encode_whole(self, parts: list[str]) -> list[int]:
+        """A Rust tokenizer treats the start of a text differently, so it must see the chat in one piece."""
+        parts[1::2] = [self._codes[name] for name in parts[1::2]]
+        ids = self._twin.encode_batch_fast(["".join(parts)], add_special_tokens=False)[0].ids
+        return [real for token in ids for real in self._real_ids.get(token, (token,))]
+
+    def _build_twin(self) -> None:
+        """Builds a tokenizer that shares the vocabulary, and knows the special tokens only by their codes."""
+        import tokenizers
+
+        backend = self._tokenizer.backend
+        assert backend is not None
+        self._twin = tokenizers.Tokenizer(backend.model)
+        self._twin.normalizer, self._twin.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
+        added = {
+            token_id: tokenizers.AddedToken(
+                self._codes.get(token.content, token.content),
+                lstrip=token.lstrip,
+                rstrip=token.rstrip,
+                normalized=token.normalized,
+            )
+            for token_id, token in backend.get_added_tokens_decoder().items()
+        }
+        self._twin.add_tokens(list(added.values()))
+        # A vocabulary may reach a special token by itself, as a Unigram one does: spell that one out.
+        self._real_ids = {
+            token_id: [piece.id for character in name for piece in backend.model.tokenize(character)]
+            for name, token_id in self._ids.items()
+            if backend.model.token_to_id(name) is not None and name != self._tokenizer.wrapped.unk_token
+        }
+        self._real_ids |= {self._twin.token_to_id(token.content): [real] for real, token in added.items()}
+
+
+def _any_of(words: Iterable[str]) -> str:
+    """A pattern for the longest of these words. As a trie, it is as quick for a thousand as for three."""
+    words = sorted(words)
+    branches = [
+        re.escape(first) + _any_of(word[1:] for word in group)
+        for first, group in groupby(filter(None, words), key=lambda word: word[0])
+    ]
+    if not branches:
+        return ""
+    return f"(?:{'|'.join(branches)})" + ("?" if words[0] == "" else "")

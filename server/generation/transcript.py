@@ -1,0 +1,84 @@
+"""A request's output so far, and how much of it the caller has been given."""
+
+from collections.abc import Sequence
+
+from ..engine.request import Request, Score
+from .delta import Delta, TokenLogprob
+from .detokenizer import Detokenizer
+from .model import ServedModel
+from .query import Query
+from .stops import StopScanner
+
+# Keeps a delta far below a client's 4 MiB limit, and the event loop's turn short.
+_LOGPROBS_PER_DELTA = 1024
+
+
+class Transcript:
+    """Tokens are only stored as they arrive. Text is made a delta at a time, unless stop strings need it."""
+
+    def __init__(self, query: Query, request: Request, model: ServedModel) -> None:
+        self.ids: list[int] = []
+        self.scores: list[Score] = []  # of the ids not yet taken
+        self.prompt_scores: list[Score] = []  # not yet taken
+        self.stops = StopScanner(query.stop_strings) if query.stop_strings else None
+        self._request = request
+        self._taken = 0
+        self._prompt_taken = 1  # the first token has no score
+        self._scores_per_delta = _LOGPROBS_PER_DELTA // (1 + request.top_logprobs)
+        self._spellings = self._detokenizer = None
+        if model.tokenizer is not None:
+            context = () if model.info.encoder_decoder else request.prompt
+            self._detokenizer = Detokenizer(model.tokenizer, query.keep_special_tokens, context)
+            self._spellings = model.tokenizer.spellings(keep_special=True)
+
+    @property
+    def has_news(self) -> bool:
+        return self._taken < len(self.ids) or bool(self.prompt_scores)
+
+    def scan(self, token: int) -> bool:
+        """Looks for stop strings, after each token. Returns whether this one completes a match."""
+        assert self.stops is not None
+        self.stops.add(self._decode([token]), may_match=len(self.ids) > self._request.min_new_tokens)
+        return bool(self.stops.match)
+
+    def take(self, ended: bool) -> Delta:
+        """Returns what is new, or the first part of it if that has many logprobs."""
+        delta, room = Delta(), self._scores_per_delta
+        if self.prompt_scores:
+            prompt_ids = self._request.prompt[self._prompt_taken : self._prompt_taken + room]
+            delta.prompt_logprobs = self._take_logprobs(prompt_ids, self.prompt_scores)
+            self._prompt_taken += len(delta.prompt_logprobs)
+            if self.prompt_scores:
+                return delta
+
+        if self._request.logprobs:
+            delta.token_ids = self.ids[self._taken : self._taken + room]
+            delta.logprobs = self._take_logprobs(delta.token_ids, self.scores)
+        else:
+            delta.token_ids = self.ids[self._taken :]
+        self._taken += len(delta.token_ids)
+
+        if self._detokenizer is not None:
+            final = ended and not self.has_news
+            delta.text = self._decode(delta.token_ids) if self.stops is None else self.stops.take(final)
+            if final and not (self.stops and self.stops.match):
+                delta.text += self._detokenizer.flush()
+        return delta
+
+    def _decode(self, ids: Sequence[int]) -> str:
+        assert self._detokenizer is not None
+        # A stop id can only be the last token, and has no text.
+        return self._detokenizer.add(ids[:-1] if ids and ids[-1] in self._request.stop_ids else ids)
+
+    def _take_logprobs(self, ids: Sequence[int], scores: list[Score]) -> list[TokenLogprob]:
+        logprobs = [
+            TokenLogprob(
+                token, self._spell(token), logprob, [TokenLogprob(t, self._spell(t), p) for t, p in top]
+            )
+            for token, (logprob, top) in zip(ids, scores, strict=False)
+        ]
+        del scores[: len(logprobs)]
+        return logprobs
+
+    def _spell(self, token: int) -> bytes:
+        return b"" if self._spellings is None else self._spellings[token]

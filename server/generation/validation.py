@@ -1,0 +1,87 @@
+"""Turns a query and its prompt into a request that the engine can trust, or refuses it."""
+
+from collections.abc import Sequence
+
+from ..engine.options import EngineInfo
+from ..engine.request import Request
+from . import limits, sampling
+from .errors import CallError, Code, invalid, quote
+from .model import ServedModel
+from .query import Chat, Query, Text, Tokens
+
+_INPUT_FIELDS = {Text: "prompt", Chat: "chat", Tokens: "tokens"}
+
+
+def check_query(query: Query, model: ServedModel) -> None:
+    """The checks that are worth making before the prompt is tokenized."""
+    if query.model not in ("", model.name):
+        message = f"model {quote(query.model)} is not served here; use {model.name!r}, or leave it empty"
+        raise CallError(Code.NOT_FOUND, message, "model")
+    limits.check_bytes("cache_salt", len(query.cache_salt.encode()), limits.ID_BYTES)
+    if query.keep_last_prompt_tokens is not None and query.keep_last_prompt_tokens < 1:
+        raise invalid(
+            "keep_last_prompt_tokens", "must be at least 1; leave it unset to keep the whole prompt"
+        )
+    if not 0 <= query.top_logprobs <= limits.TOP_LOGPROBS:
+        raise invalid("output.top_logprobs", f"is {query.top_logprobs}; the limit is {limits.TOP_LOGPROBS}")
+    if query.prompt_logprobs and model.info.encoder_decoder:
+        raise invalid("output.prompt_logprobs", "is not available: an encoder does not predict its prompt")
+
+    limits.check_count("stopping.token_ids", query.stop_ids, limits.LISTED_IDS)
+    limits.check_token_ids("stopping.token_ids", query.stop_ids, model.info.vocab_size)
+    limits.check_count("stopping.strings", query.stop_strings, limits.STOP_STRINGS)
+    for string in query.stop_strings:
+        model.require_tokenizer("stopping.strings")
+        if not string:
+            raise invalid("stopping.strings", "has an empty string, which would match at once: remove it")
+        limits.check_bytes("stopping.strings", len(string.encode()), limits.STOP_STRING_BYTES)
+
+
+def build_request(query: Query, prompt: Sequence[int], model: ServedModel) -> Request:
+    info, field = model.info, _INPUT_FIELDS[type(query.input)]
+    length = min(len(prompt), query.keep_last_prompt_tokens or len(prompt))
+    max_new_tokens = _fit_context(field, length, query.max_new_tokens, info)
+    ids = list(prompt[-length:])
+    limits.check_token_ids(field, ids, info.vocab_size)
+
+    stop_ids = frozenset(query.stop_ids) if query.ignore_eos else model.eos_ids.union(query.stop_ids)
+    if not 0 <= query.min_new_tokens <= max_new_tokens:
+        problem = f"is {query.min_new_tokens}; it cannot pass max_new_tokens, which is {max_new_tokens}"
+        raise invalid("stopping.min_new_tokens", problem)
+    if query.min_new_tokens and len(stop_ids) == info.vocab_size:
+        raise invalid("stopping.token_ids", "leaves no token to generate before min_new_tokens")
+
+    return Request(
+        prompt=ids,
+        max_new_tokens=max_new_tokens,
+        sampling=sampling.resolve(query.sampling, model.sampling_defaults, info.vocab_size),
+        stop_ids=stop_ids,
+        min_new_tokens=query.min_new_tokens,
+        logprobs=query.logprobs or (query.top_logprobs > 0 and not query.prompt_logprobs),
+        prompt_logprobs=query.prompt_logprobs,
+        top_logprobs=query.top_logprobs,
+        priority=query.priority,
+        cache_salt=query.cache_salt,
+    )
+
+
+def _fit_context(field: str, length: int, max_new_tokens: int | None, info: EngineInfo) -> int:
+    """Returns how many tokens may follow a prompt of this length."""
+    if length == 0:
+        raise invalid(field, "has no tokens; at least one is needed")
+    remedy = "shorten it, or set keep_last_prompt_tokens"
+    room = info.context_length - length
+    if max_new_tokens is None:
+        max_new_tokens = max(room, 1)
+    if max_new_tokens < 0:
+        raise invalid("max_new_tokens", "must be 0 or more")
+    if max_new_tokens > room:
+        raise invalid(
+            field,
+            f"has {length} tokens, which with {max_new_tokens} new makes {length + max_new_tokens}; "
+            f"the context length is {info.context_length}: "
+            + (f"lower max_new_tokens to {room}" if room > 0 else remedy),
+        )
+    if length > info.max_prompt_tokens:
+        raise invalid(field, f"has {length} tokens; the limit is {info.max_prompt_tokens}: {remedy}")
+    return max_new_tokens

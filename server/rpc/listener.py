@@ -1,0 +1,94 @@
+"""The grpc.aio server: its options, its socket and the services on it."""
+
+import asyncio
+import socket
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+from slotline.v1 import inference_pb2_grpc, tokenizer_pb2_grpc
+
+from ..errors import StartupError
+from ..generation import limits
+from ..generation.generator import Generator, State
+from .inference import InferenceService
+from .tokenizer import TokenizerService
+
+_INFERENCE = "slotline.v1.InferenceService"
+_TOKENIZER = "slotline.v1.TokenizerService"
+
+_OPTIONS = (
+    ("grpc.so_reuseport", 0),  # or a second server would silently share the port
+    ("grpc.max_receive_message_length", limits.MESSAGE_BYTES),
+    # By default, grpc starts to drop calls once 1,000 wait for the event loop to accept them.
+    ("grpc.server.max_pending_requests", 100_000),
+    ("grpc.server.max_pending_requests_hard_limit", 100_000),
+    # A unary call is silent while it generates, and by default a client that pings meanwhile is cut off.
+    ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
+    ("grpc.keepalive_permit_without_calls", 1),
+)
+
+# For the last responses to leave. A health Watch never ends by itself, and takes all of it.
+_GRACE_SECONDS = 1.0
+
+
+class Listener:
+    def __init__(self, generator: Generator) -> None:
+        self._generator = generator
+        self._server = grpc.aio.server(options=_OPTIONS)
+        self._health = health.aio.HealthServicer()  # type: ignore[attr-defined]
+        self._publishing: set[asyncio.Task[None]] = set()
+        # Any, because the stubs' base classes allow a streaming handler only to yield, which is slower.
+        inference: Any = InferenceService(generator)
+        tokenizer: Any = TokenizerService(generator)
+        inference_pb2_grpc.add_InferenceServiceServicer_to_server(inference, self._server)
+        tokenizer_pb2_grpc.add_TokenizerServiceServicer_to_server(tokenizer, self._server)
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        services = (_INFERENCE, _TOKENIZER, health.SERVICE_NAME, reflection.SERVICE_NAME)
+        reflection.enable_server_reflection(services, self._server)
+
+    async def start(self, address: str) -> str:
+        """Returns the address, with the port that the system chose if it was 0."""
+        bound = self._bind(address)
+        await self._publish(self._generator.state)
+        self._generator.watchers.append(self._on_state)
+        await self._server.start()
+        return bound
+
+    async def stop(self) -> None:
+        await self._server.stop(_GRACE_SECONDS)
+
+    def _bind(self, address: str) -> str:
+        is_unix = address.startswith("unix:")
+        host, _, port = address.rpartition(":")
+        if not is_unix and not (host and port.isdecimal() and int(port) < 1 << 16):
+            raise StartupError(f"--listen {address} must be HOST:PORT, such as 0.0.0.0:50051, or unix:PATH.")
+        try:
+            if is_unix:
+                _check_unused(address.removeprefix("unix:"))
+            bound_port = self._server.add_insecure_port(address)
+        except (RuntimeError, OSError) as error:
+            raise StartupError(
+                f"Cannot listen on {address}: it is in use, or is not an address that this process may take. "
+                "Stop the other server, or choose another address with --listen."
+            ) from error
+        return address if is_unix else f"{host}:{bound_port}"
+
+    def _on_state(self, state: State) -> None:
+        task = asyncio.create_task(self._publish(state))
+        self._publishing.add(task)
+        task.add_done_callback(self._publishing.discard)
+
+    async def _publish(self, state: State) -> None:
+        ready, alive = state is State.SERVING, state is not State.FAILED
+        statuses = health_pb2.HealthCheckResponse
+        for service, good in (("", ready), (_INFERENCE, ready), (_TOKENIZER, ready), ("liveness", alive)):
+            await self._health.set(service, statuses.SERVING if good else statuses.NOT_SERVING)
+
+
+def _check_unused(path: str) -> None:
+    """grpc replaces a socket file that is in its way, even one that a live server listens on."""
+    with socket.socket(socket.AF_UNIX) as probe:
+        if probe.connect_ex(path) == 0:
+            raise OSError(f"a server answers on {path}")

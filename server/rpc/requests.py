@@ -1,0 +1,77 @@
+"""Protobuf requests as the generation layer's types."""
+
+from typing import Any
+
+from google.protobuf import struct_pb2
+from slotline.v1 import inference_pb2 as pb
+from slotline.v1 import tokenizer_pb2
+
+from ..generation import limits
+from ..generation.errors import invalid
+from ..generation.query import Chat, Message, Query, SamplingChoices, Text, Tokens
+
+
+def read_query(request: pb.GenerateRequest) -> Query:
+    query = Query(
+        input=Tokens(request.tokens.ids) if request.HasField("tokens") else read_text(request),
+        request_id=request.request_id,
+        model=request.model,
+        priority=request.priority,
+        cache_salt=request.cache_salt,
+        # The fields have the same names, and only those that are set are listed.
+        sampling=SamplingChoices(**{field.name: value for field, value in request.sampling.ListFields()}),
+    )
+    if request.HasField("max_new_tokens"):
+        query.max_new_tokens = request.max_new_tokens
+    if request.HasField("keep_last_prompt_tokens"):
+        query.keep_last_prompt_tokens = request.keep_last_prompt_tokens
+    if request.HasField("stopping"):
+        stopping = request.stopping
+        query.stop_strings = stopping.strings
+        query.stop_ids = stopping.token_ids
+        query.min_new_tokens = stopping.min_new_tokens
+        query.ignore_eos = stopping.ignore_eos
+    if request.HasField("output"):
+        output = request.output
+        query.logprobs = output.logprobs
+        query.top_logprobs = output.top_logprobs
+        query.prompt_logprobs = output.prompt_logprobs
+        query.keep_special_tokens = output.keep_special_tokens
+    return query
+
+
+def read_text(request: pb.GenerateRequest | tokenizer_pb2.TokenizeRequest) -> Text | Chat:
+    if request.HasField("prompt"):
+        return Text(request.prompt, request.add_special_tokens or not request.HasField("add_special_tokens"))
+    if request.HasField("chat"):
+        return _read_chat(request.chat)
+    choices = "prompt, chat or tokens" if isinstance(request, pb.GenerateRequest) else "prompt or chat"
+    raise invalid("input", f"is missing: set {choices}")
+
+
+def _read_chat(chat: pb.Chat) -> Chat:
+    # Checked before they are copied, which for millions of entries would hold up the event loop.
+    limits.check_count("chat.messages", chat.messages, limits.CHAT_MESSAGES)
+    arguments = chat.template_arguments
+    limits.check_bytes("chat.template_arguments", arguments.ByteSize(), limits.TEMPLATE_ARGUMENT_BYTES)
+    return Chat(
+        messages=[Message(message.role, message.content) for message in chat.messages],
+        template_arguments={name: _read_value(value) for name, value in arguments.fields.items()},
+        continue_final_message=chat.continue_final_message,
+        allow_special_tokens=chat.allow_special_tokens,
+    )
+
+
+def _read_value(value: struct_pb2.Value) -> Any:
+    match value.WhichOneof("kind"):
+        case "number_value":
+            return int(value.number_value) if value.number_value.is_integer() else value.number_value
+        case "string_value":
+            return value.string_value
+        case "bool_value":
+            return value.bool_value
+        case "list_value":
+            return [_read_value(item) for item in value.list_value.values]
+        case "struct_value":  # Sorted, since a map has no order and a prompt must be repeatable.
+            return {name: _read_value(item) for name, item in sorted(value.struct_value.fields.items())}
+    return None
