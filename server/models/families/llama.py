@@ -1,0 +1,64 @@
+"""LLaMA 1, 2 and 3, Vicuna, OpenLLaMA and SmolLM2, and the outline that most later families keep."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from ...kernels.interface import Heads
+from ..layout import Layout, Stored
+from ..rotary import Rotary
+from ..spec import Attention, DecoderSpec, Dense, Layer, activation
+
+PARTS: dict[str, str | Stored] = {
+    "embedding": "embed_tokens",
+    "attention_norm": "layers.{}.input_layernorm",
+    "qkv": Stored(("layers.{}.self_attn.q_proj", "layers.{}.self_attn.k_proj", "layers.{}.self_attn.v_proj")),
+    "out": "layers.{}.self_attn.o_proj",
+    "feed_forward_norm": "layers.{}.post_attention_layernorm",
+    "up": Stored(("layers.{}.mlp.gate_proj", "layers.{}.mlp.up_proj")),
+    "down": "layers.{}.mlp.down_proj",
+    "final_norm": "norm",
+    "head": "lm_head",
+}
+PREFIX = r"model\."
+
+
+def spec(config: Any) -> DecoderSpec:
+    attention = Attention(rotary(config), qkv_bias=config.attention_bias, out_bias=config.attention_bias)
+    layer = Layer(attention, dense(config, bias=config.mlp_bias))
+    return outline(config, [layer] * config.num_hidden_layers)
+
+
+def layout(config: Any) -> Layout:
+    return Layout(PARTS, PREFIX)
+
+
+def heads(config: Any) -> Heads:
+    size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    return Heads(config.num_attention_heads, config.num_key_value_heads, size)
+
+
+def rotary(config: Any) -> Rotary:
+    length = config.max_position_embeddings
+    if config.rope_parameters["rope_type"] == "linear":  # Vicuna's 16k models state their length here
+        length = max(length, getattr(config, "max_sequence_length", None) or 0)
+    return Rotary.from_parameters(config.rope_parameters, heads(config).size, length)
+
+
+def dense(config: Any, bias: bool = False) -> Dense:
+    return Dense(config.intermediate_size, activation(config.hidden_act), gated=True, bias=bias)
+
+
+def outline(config: Any, layers: Iterable[Layer]) -> DecoderSpec:
+    """The spec of a model whose config has Llama's keys."""
+    layers = tuple(layers)
+    return DecoderSpec(
+        vocab_size=config.vocab_size,
+        hidden_size=config.hidden_size,
+        heads=heads(config),
+        context_length=max(
+            layer.attention.rotary.context_length for layer in layers if layer.attention.rotary
+        ),
+        norm_eps=config.rms_norm_eps,
+        tied_head=config.tie_word_embeddings,
+        layers=layers,
+    )

@@ -1,0 +1,115 @@
+"""A checkpoint's files: a folder, or one commit of a hub repository that is downloaded as it is read."""
+
+import json
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub as hub
+from huggingface_hub import errors as hub_errors
+
+from ..errors import StartupError
+
+log = logging.getLogger(__name__)
+
+_HUB_TIMEOUT_SECONDS = 10
+_LFS_POINTER = b"version https://git-lfs"
+
+
+@dataclass(frozen=True)
+class Files:
+    source: str
+    folder: Path  # for a repository, its snapshot in the hub's cache, which is named after the commit
+    remote: frozenset[str] = frozenset()  # what can be downloaded into the folder
+
+    @classmethod
+    def open(cls, source: str, revision: str | None) -> "Files":
+        path = Path(source).expanduser()
+        if path.is_dir():
+            return cls(source, path)
+        if path.exists():
+            raise StartupError(
+                f"{source} is a file. Give the folder that holds config.json and the weights, "
+                "as safetensors or pytorch_model.bin."
+            )
+        return _open_repository(source, revision)
+
+    def has(self, name: str) -> bool:
+        return name in self.remote or (self.folder / name).is_file()
+
+    def path(self, name: str) -> Path:
+        """Downloads the file if need be."""
+        if not self.has(name):
+            raise StartupError(f"{name} is missing from {self.folder}. Download or copy the model again.")
+        path = self.folder / name
+        if not path.is_file():
+            path = _download(self.source, name, self.folder.name)
+        try:
+            with path.open("rb") as file:
+                start = file.read(len(_LFS_POINTER))
+        except OSError as error:
+            raise StartupError(f"Cannot read {path}: {error.strerror}.") from error
+        if start == _LFS_POINTER:
+            raise StartupError(
+                f"{path} is a Git LFS pointer, not the file. Run `git lfs pull` in its folder."
+            )
+        return path
+
+    def json(self, name: str) -> dict[str, Any]:
+        path = self.path(name)
+        try:
+            content = json.loads(path.read_bytes())
+        except ValueError as error:
+            raise StartupError(f"{path} is not valid JSON: {error}.") from error
+        if not isinstance(content, dict):
+            raise StartupError(f"{path} must hold a JSON object.")
+        return content
+
+
+def _open_repository(name: str, revision: str | None) -> Files:
+    try:
+        info = hub.model_info(name, revision=revision, timeout=_HUB_TIMEOUT_SECONDS)
+    except hub_errors.HFValidationError as error:
+        raise StartupError(
+            f"There is no folder {name}, and it is not a hub name such as org/model."
+        ) from error
+    except Exception as error:  # the HTTP library, and so its errors, differ between versions of the client
+        cached = hub.try_to_load_from_cache(name, "config.json", revision=revision)
+        if not isinstance(cached, str):
+            raise StartupError(_explain(error, name, revision)) from error
+        log.warning("Using the cached copy of %s: the hub did not offer it (%s)", name, type(error).__name__)
+        return Files(name, Path(cached).parent)
+    names = frozenset(file.rfilename for file in info.siblings or ())
+    if "config.json" not in names:
+        raise StartupError(f"{name} has no config.json. Choose a repository in the transformers format.")
+    # Asking by the revision's name records its commit in the cache, for a later start without the hub.
+    return Files(name, _download(name, "config.json", revision).parent, names)
+
+
+def _download(name: str, file: str, revision: str | None) -> Path:
+    try:
+        return Path(hub.hf_hub_download(name, file, revision=revision))
+    except Exception as error:
+        raise StartupError(f"Cannot download {file}. {_explain(error, name, revision)}") from error
+
+
+def _explain(error: Exception, name: str, revision: str | None) -> str:
+    log_in = "run `hf auth login` or set HF_TOKEN"
+    if isinstance(error, hub_errors.GatedRepoError):
+        return f"{name} is gated. Ask for access at {hub.constants.ENDPOINT}/{name}, then {log_in}."
+    if isinstance(error, hub_errors.RepositoryNotFoundError):
+        return f"{name} is not a folder or a hub model. Check the spelling; if it is private, {log_in}."
+    if isinstance(error, hub_errors.RevisionNotFoundError):
+        return f"{name} has no revision {revision!r}. Give --revision a branch, a tag or a commit."
+    if isinstance(error, hub_errors.HfHubHTTPError):
+        return (
+            f"The hub answered HTTP {error.response.status_code} for {name}, and there is no cached copy. "
+            "Check the name and HF_TOKEN, or try again later."
+        )
+    if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
+        return f"The hub's cache cannot be written: {error}. Make room, or set HF_HOME to another folder."
+    return (
+        f"The hub is unreachable ({error}), and there is no cached copy of {name}. "
+        "Check the network, HF_ENDPOINT and HF_HUB_OFFLINE, or give a local folder."
+    )

@@ -1,0 +1,30 @@
+"""The one place where a model multiplies by a matrix."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from ..kernels.interface import Activation, Kernels, Norm
+
+
+@dataclass(frozen=True, slots=True)
+class Linear:
+    """A matrix, with the norm before it and the activation after it that its kernel takes in."""
+
+    kernels: Kernels
+    weight: Tensor  # [out, in]
+    bias: Tensor | None = None
+    norm: Norm | None = None
+    activation: Activation | None = None
+    gated: bool = False
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        return self.kernels.linear(
+            x,
+            self.weight,
+            self.bias,
+            norm=self.norm,
+            activation=self.activation,
+            gated=self.gated,
+            residual=residual,
+        )

@@ -1,0 +1,103 @@
+"""What a family says about its models. Fields name mathematics, never a family."""
+
+from dataclasses import dataclass
+from typing import get_args
+
+from ..errors import StartupError
+from ..kernels.interface import Activation, Heads
+from .rotary import Rotary
+
+
+@dataclass(frozen=True)
+class Attention:
+    rotary: Rotary | None = None
+    scale: float | None = None  # None is 1 / sqrt(head size)
+    window: int = 0  # a query sees this many keys, its own included; 0 is all
+    softcap: float = 0.0
+    alibi: bool = False
+    head_norms: bool = False  # an RMSNorm over each query and key head
+    qkv_bias: bool = False
+    out_bias: bool = False
+
+
+@dataclass(frozen=True)
+class Dense:
+    width: int
+    activation: Activation
+    gated: bool = False
+    bias: bool = False
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """Gated networks, of which a router picks `top_k` for each token."""
+
+    width: int
+    activation: Activation
+    experts: int
+    top_k: int
+    renormalize: bool
+
+
+@dataclass(frozen=True)
+class Layer:
+    attention: Attention
+    feed_forward: Dense | Mixture
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spec:
+    vocab_size: int
+    hidden_size: int
+    heads: Heads
+    context_length: int
+    norm_eps: float
+    tied_head: bool
+    overflows_float16: bool = False  # trained activations pass 65,504
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecoderSpec(Spec):
+    layers: tuple[Layer, ...]
+    centered_norms: bool = False  # LayerNorm with a bias, not RMSNorm
+    learned_positions: bool = False
+    embedding_scale: float = 1.0
+    embedding_norm: bool = False
+    post_norms: bool = False  # each block's result is normalized before it joins the residual
+    parallel_blocks: bool = False  # both blocks read the layer's input
+    logit_softcap: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncoderDecoderSpec(Spec):
+    encoder_layers: int
+    decoder_layers: int
+    feed_forward: Dense
+    distance_buckets: int
+    max_distance: int  # keys further away than this share the last bucket
+    logit_scale: float
+    start_token: int
+
+
+_ACTIVATIONS: dict[str, Activation] = {
+    **{name: name for name in get_args(Activation)},
+    "swish": "silu",
+    "gelu_fast": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
+
+
+def activation(name: str) -> Activation:
+    """Translates the name that config.json uses."""
+    if name not in _ACTIVATIONS:
+        raise StartupError(f"The activation {name!r} is not supported. Supported: {', '.join(_ACTIVATIONS)}.")
+    return _ACTIVATIONS[name]
+
+
+def require(config: object, **settings: object) -> None:
+    """Refuses a config that sets any of these otherwise, since ignoring it would give wrong output."""
+    for name, supported in settings.items():
+        value = getattr(config, name, None)
+        if value is not None and value != supported:
+            raise StartupError(f"config.json sets {name} to {value!r}. Only {supported!r} is supported.")
