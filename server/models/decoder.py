@@ -40,9 +40,7 @@ class Decoder:
 
         @cache
         def rotary_table(rotary: Rotary) -> Tensor:
-            if weights.device.type == "meta":  # arithmetic there would import torch's compiler
-                return torch.empty(context_length, rotary.size, device=weights.device)
-            return rotary.table(context_length, weights.device)
+            return weights.computed(lambda: rotary.table(context_length, weights.device))
 
         self._layers = [_load_layer(spec, weights, i, rotary_table) for i in range(len(spec.layers))]
         final_norm = weights.norm("final_norm", centered=spec.centered_norms)
@@ -70,8 +68,8 @@ class Decoder:
             x = layer.down(inner, x)
         return x
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        logits = self._head(hidden)
+    def logits(self, hidden: Tensor, out: Tensor) -> Tensor:
+        logits = self._head(hidden, out=out)
         if cap := self._spec.logit_softcap:
             logits.div_(cap).tanh_().mul_(cap)
         return logits

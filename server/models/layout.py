@@ -17,7 +17,7 @@ class Stored:
     transposed: bool = False  # matrices are stored [in, out]
     convert: Callable[[Tensor], Tensor] | None = None  # applied to the joined weight, and to the joined bias
     offset: float = 0.0  # added to a norm's weight, which then stays in float32
-    fused: str = ""  # the full name of one tensor that some checkpoints hold instead of all the modules
+    otherwise: str = ""  # the full name of one tensor that some checkpoints hold in place of the modules
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ class Linear:
     activation: Activation | None = None
     gated: bool = False
 
-    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+    def __call__(self, x: Tensor, residual: Tensor | None = None, out: Tensor | None = None) -> Tensor:
         return self.kernels.linear(
             x,
             self.weight,
@@ -27,4 +27,5 @@ class Linear:
             activation=self.activation,
             gated=self.gated,
             residual=residual,
+            out=out,
         )

@@ -30,12 +30,12 @@ class Reader:
         self._unread = {name for name in shards.paths if not harmless.search(name)}
 
     def holds(self, stored: Stored) -> bool:
-        return f"{stored.modules[0]}.weight" in self._names
+        return f"{stored.modules[0]}.weight" in self._names or stored.otherwise in self._names
 
     def tensor(self, stored: Stored, layer: int, kind: str, shape: Shape, dtype: torch.dtype) -> Tensor:
         names = [f"{module.format(layer)}.{kind}" for module in stored.modules]
-        if stored.fused.format(layer) in self._names:
-            names = [stored.fused.format(layer)]
+        if names[0] not in self._names and stored.otherwise.format(layer) in self._names:
+            names = [stored.otherwise.format(layer)]
         joined = torch.empty(shape, dtype=dtype, device=self.device)
         # The pieces fill the rows in turn, so that no second copy of the whole is made.
         rows = joined.flatten(0, -2) if len(shape) > 2 else joined

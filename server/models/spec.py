@@ -75,7 +75,6 @@ class EncoderDecoderSpec(Spec):
     feed_forward: Dense
     distance_buckets: int
     max_distance: int  # keys further away than this share the last bucket
-    logit_scale: float
     start_token: int
 
 

@@ -1,6 +1,7 @@
 """Hands a model its parts by name and shape, wherever their values come from."""
 
 import math
+from collections.abc import Callable
 from typing import Protocol
 
 import torch
@@ -70,6 +71,10 @@ class Weights:
     def tensor(self, part: str, layer: int, shape: Shape, kind: str = "weight") -> Tensor:
         stored = self._layout.stored(part)
         return self._source.tensor(stored, layer, kind, shape, torch.float32 if stored.offset else self.dtype)
+
+    def computed(self, make: Callable[[], Tensor]) -> Tensor:
+        """A table that no checkpoint holds. Arithmetic on placeholders would import torch's compiler."""
+        return torch.empty(0, device=self.device) if self.device.type == "meta" else make()
 
     def norm(self, part: str, layer: int = 0, *, centered: bool = False, width: int = 0) -> Norm:
         shape = (width or self._spec.hidden_size,)

@@ -44,6 +44,13 @@ def rotary(config: Any) -> Rotary:
     return Rotary.from_parameters(config.rope_parameters, heads(config).size, length)
 
 
+def windows(config: Any) -> list[int]:
+    """Each layer's window. Without `layer_types`, a window applies to all."""
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    sizes = {"full_attention": 0, "sliding_attention": config.sliding_window or 0}
+    return [sizes[kind] for kind in kinds]
+
+
 def dense(config: Any, bias: bool = False) -> Dense:
     return Dense(config.intermediate_size, activation(config.hidden_act), gated=True, bias=bias)
 
