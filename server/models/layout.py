@@ -31,9 +31,9 @@ class Layout:
         return Stored((found,)) if isinstance(found, str) else found
 
 
-def ungroup_heads(heads: Heads) -> Callable[[Tensor], Tensor]:
+def ungroup_heads(heads: int) -> Callable[[Tensor], Tensor]:
     """For QKV rows stored head by head (q0 k0 v0 q1 k1 v1 ...), not all queries first."""
-    return lambda rows: rows.unflatten(0, (heads.query, 3, heads.size)).transpose(0, 1).flatten(0, 2)
+    return lambda rows: rows.unflatten(0, (heads, 3, -1)).transpose(0, 1).flatten(0, 2)
 
 
 def separate_pairs(heads: Heads, rotary_size: int) -> Callable[[Tensor], Tensor]:

@@ -10,6 +10,7 @@ from ..kernels.interface import Kernels
 from .checkpoint import Checkpoint
 from .decoder import Decoder
 from .dtypes import choose_dtype
+from .encoder_decoder import Seq2Seq
 from .interface import Model
 from .reader import Reader
 from .shards import Shards
@@ -34,8 +35,9 @@ def load_model(
 
     def build(source: Source) -> Model:
         weights = Weights(source, spec, checkpoint.layout, kernels, chosen)
-        assert isinstance(spec, DecoderSpec)
-        return Decoder(spec, weights, context_length)
+        if isinstance(spec, DecoderSpec):
+            return Decoder(spec, weights, context_length)
+        return Seq2Seq(spec, weights, context_length)
 
     build(needed := Placeholders())
     name = str(chosen).removeprefix("torch.")

@@ -4,7 +4,29 @@ from typing import Any, Protocol
 
 from ..layout import Layout
 from ..spec import DecoderSpec, EncoderDecoderSpec
-from . import llama
+from . import (
+    baichuan,
+    bloom,
+    chatglm,
+    gemma,
+    gemma2,
+    gemma3,
+    glm,
+    gpt2,
+    gpt_bigcode,
+    gpt_neo,
+    gpt_neox,
+    llama,
+    mistral,
+    mixtral,
+    phi3,
+    qwen,
+    qwen2,
+    qwen3,
+    qwen3_moe,
+    starcoder2,
+    t5,
+)
 
 
 class Family(Protocol):
@@ -17,5 +39,27 @@ class Family(Protocol):
 
 # By config.json's model_type. Its `architectures` is not read, since the spelling has changed over time.
 FAMILIES: dict[str, Family] = {
+    "baichuan": baichuan,
+    "bloom": bloom,
+    "chatglm": chatglm,
+    "gemma": gemma,
+    "gemma2": gemma2,
+    "gemma3": gemma3,
+    "gemma3_text": gemma3,
+    "glm": glm,
+    "glm4": glm,
+    "gpt2": gpt2,
+    "gpt_bigcode": gpt_bigcode,
+    "gpt_neo": gpt_neo,
+    "gpt_neox": gpt_neox,
     "llama": llama,
+    "mistral": mistral,
+    "mixtral": mixtral,
+    "phi3": phi3,
+    "qwen": qwen,
+    "qwen2": qwen2,
+    "qwen3": qwen3,
+    "qwen3_moe": qwen3_moe,
+    "starcoder2": starcoder2,
+    "t5": t5,
 }

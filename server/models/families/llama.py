@@ -8,10 +8,11 @@ from ..layout import Layout, Stored
 from ..rotary import Rotary
 from ..spec import Attention, DecoderSpec, Dense, Layer, activation
 
+QKV = Stored(("layers.{}.self_attn.q_proj", "layers.{}.self_attn.k_proj", "layers.{}.self_attn.v_proj"))
 PARTS: dict[str, str | Stored] = {
     "embedding": "embed_tokens",
     "attention_norm": "layers.{}.input_layernorm",
-    "qkv": Stored(("layers.{}.self_attn.q_proj", "layers.{}.self_attn.k_proj", "layers.{}.self_attn.v_proj")),
+    "qkv": QKV,
     "out": "layers.{}.self_attn.o_proj",
     "feed_forward_norm": "layers.{}.post_attention_layernorm",
     "up": Stored(("layers.{}.mlp.gate_proj", "layers.{}.mlp.up_proj")),

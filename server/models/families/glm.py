@@ -1,0 +1,24 @@
+"""GLM-4: Llama with half of each head turned, in neighbouring pairs. Type glm4 adds post-norms."""
+
+from dataclasses import replace
+from typing import Any
+
+from ..layout import Layout, Stored, separate_pairs
+from ..spec import Attention, DecoderSpec, Layer
+from . import llama
+
+
+def spec(config: Any) -> DecoderSpec:
+    layer = Layer(Attention(llama.rotary(config), qkv_bias=config.attention_bias), llama.dense(config))
+    outline = llama.outline(config, [layer] * config.num_hidden_layers)
+    return replace(outline, post_norms=config.model_type == "glm4")
+
+
+def layout(config: Any) -> Layout:
+    parts: dict[str, str | Stored] = {
+        "qkv": replace(llama.QKV, convert=separate_pairs(llama.heads(config), llama.rotary(config).size)),
+        "up": "layers.{}.mlp.gate_up_proj",
+        "attention_post_norm": "layers.{}.post_self_attn_layernorm",
+        "feed_forward_post_norm": "layers.{}.post_mlp_layernorm",
+    }
+    return Layout(llama.PARTS | parts, llama.PREFIX)

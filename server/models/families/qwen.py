@@ -1,0 +1,30 @@
+"""Qwen 1: Qwen2's mathematics under GPT-2's names."""
+
+from typing import Any
+
+from ...kernels.interface import Heads
+from ..layout import Layout, Stored
+from ..rotary import Rotary
+from ..spec import Attention, DecoderSpec, Dense, Layer, require
+from . import gpt2
+
+
+def spec(config: Any) -> DecoderSpec:
+    require(config, no_bias=True, scale_attn_weights=True)
+    heads = Heads(config.num_attention_heads, config.num_attention_heads, config.kv_channels)
+    # Past seq_length the model rescales its frequencies and queries as it goes, so the context ends there.
+    rotary = Rotary(int(heads.size * config.rotary_pct), config.rotary_emb_base, config.seq_length)
+    dense = Dense(config.intermediate_size // 2, "silu", gated=True)
+    return DecoderSpec(
+        vocab_size=config.vocab_size,
+        hidden_size=config.hidden_size,
+        heads=heads,
+        context_length=config.seq_length,
+        norm_eps=config.layer_norm_epsilon,
+        tied_head=getattr(config, "tie_word_embeddings", False),
+        layers=(Layer(Attention(rotary, qkv_bias=True), dense),) * config.num_hidden_layers,
+    )
+
+
+def layout(config: Any) -> Layout:
+    return Layout(gpt2.PARTS | {"up": Stored(("h.{}.mlp.w2", "h.{}.mlp.w1"))}, gpt2.PREFIX)

@@ -1,0 +1,17 @@
+"""Qwen2 and Qwen2.5: Llama with a bias on queries, keys and values."""
+
+from dataclasses import replace
+from typing import Any
+
+from ..layout import Layout
+from ..spec import Attention, DecoderSpec, Layer
+from . import llama
+
+
+def spec(config: Any) -> DecoderSpec:
+    attention, dense = Attention(llama.rotary(config), qkv_bias=True), llama.dense(config)
+    return llama.outline(config, (Layer(replace(attention, window=w), dense) for w in llama.windows(config)))
+
+
+def layout(config: Any) -> Layout:
+    return llama.layout(config)

@@ -1,0 +1,20 @@
+"""Qwen3: Llama with a norm on each query and key head."""
+
+from dataclasses import replace
+from typing import Any
+
+from ..layout import Layout
+from ..spec import Attention, DecoderSpec, Layer
+from . import llama
+
+HEAD_NORMS = {"query_norm": "layers.{}.self_attn.q_norm", "key_norm": "layers.{}.self_attn.k_norm"}
+
+
+def spec(config: Any) -> DecoderSpec:
+    bias, dense = config.attention_bias, llama.dense(config)
+    attention = Attention(llama.rotary(config), head_norms=True, qkv_bias=bias, out_bias=bias)
+    return llama.outline(config, (Layer(replace(attention, window=w), dense) for w in llama.windows(config)))
+
+
+def layout(config: Any) -> Layout:
+    return Layout(llama.PARTS | HEAD_NORMS, llama.PREFIX)
