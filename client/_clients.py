@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
-from typing import Generic, Self, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, Unpack
 
 import grpc
 from google.protobuf.message import Message
@@ -19,6 +19,10 @@ from slotline.v1.tokenizer_pb2_grpc import TokenizerServiceStub
 
 from ._endpoint import Endpoint, File
 from ._messages import GenerateOptions, Input, Messages, TokenizeOptions, generate_request, tokenize_request
+
+if TYPE_CHECKING:
+    from slotline.v1.inference_pb2_grpc import InferenceServiceAsyncStub
+    from slotline.v1.tokenizer_pb2_grpc import TokenizerServiceAsyncStub
 
 Channel = TypeVar("Channel", grpc.Channel, grpc.aio.Channel)
 Response = TypeVar("Response")
@@ -53,7 +57,9 @@ class AsyncStream:
 
 
 class _Connected(Generic[Channel]):
-    _open: Callable[[Endpoint], Channel]
+    _open: Callable[..., Channel]
+    _inference: Any  # each subclass says which kind of stub its channel gives
+    _tokenizer: Any
 
     def __init__(
         self,
@@ -78,7 +84,7 @@ class _Connected(Generic[Channel]):
         """
         self._endpoint = Endpoint(target, api_key, tls, tls_ca, tls_client_cert, tls_client_key)
         self._owns_channel = channel is None
-        self._channel: Channel = channel or type(self)._open(self._endpoint)
+        self._channel: Channel = channel or self._open(self._endpoint)
         self._inference = InferenceServiceStub(self._channel)
         self._tokenizer = TokenizerServiceStub(self._channel)
 
@@ -94,7 +100,9 @@ class Client(_Connected[grpc.Channel]):
     whole call.
     """
 
-    _open = Endpoint.channel
+    _open = staticmethod(Endpoint.channel)
+    _inference: InferenceServiceStub
+    _tokenizer: TokenizerServiceStub
 
     def generate(
         self, input: Input, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
@@ -151,7 +159,9 @@ class Client(_Connected[grpc.Channel]):
 class AsyncClient(_Connected[grpc.aio.Channel]):
     """`Client` for asyncio. Create it in the loop that will use it. Cancelling a task cancels its call."""
 
-    _open = Endpoint.async_channel
+    _open = staticmethod(Endpoint.async_channel)
+    _inference: "InferenceServiceAsyncStub"
+    _tokenizer: "TokenizerServiceAsyncStub"
 
     async def generate(
         self, input: Input, *, timeout: float | None = None, **options: Unpack[GenerateOptions]

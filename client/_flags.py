@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -60,9 +61,11 @@ def client_command(body: Callable[..., None]) -> Callable[..., None]:
     def command(**arguments: Any) -> None:
         import grpc
 
-        common = Common(**{name: arguments.pop(name) for name in shared})
+        common = Common(**{name: arguments[name] for name in shared})
         try:
-            return body(common, **arguments)
+            for name, value in arguments.items():
+                _check(name, value)
+            return body(common, **{name: value for name, value in arguments.items() if name not in shared})
         except grpc.RpcError as error:
             message = describe(error, common.target)
         except UnicodeError:
@@ -75,3 +78,12 @@ def client_command(body: Callable[..., None]) -> Callable[..., None]:
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return command
+
+
+def _check(name: str, value: object) -> None:
+    """Refuses what typer lets through: NaN passes any range, and arguments may hold any bytes."""
+    if isinstance(value, float) and not math.isfinite(value):
+        raise CommandError(f"--{name.replace('_', '-')} must be a finite number")
+    for item in value if isinstance(value, list) else [value]:
+        if isinstance(item, str):
+            item.encode()

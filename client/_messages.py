@@ -102,7 +102,7 @@ def _set(request: GenerateRequest, keyword: str, value: object) -> None:
     *groups, name = KEYWORDS[keyword]
     if groups == ["chat"] and not request.HasField("chat"):  # setting it would replace the input
         raise TypeError(f"{keyword} needs a list of chat messages as the input")
-    message = getattr(request, groups[0]) if groups else request
+    message: Any = getattr(request, groups[0]) if groups else request
     try:
         update = type(message)(**{name: value})
     except (TypeError, ValueError) as error:  # protobuf does not say which field

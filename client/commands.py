@@ -17,7 +17,6 @@ MaxNewTokens = Annotated[
 Temperature = Annotated[float | None, flag("--temperature", "0 is greedy. Default: the model's.")]
 TopP = Annotated[float | None, flag("--top-p", "Sample from the likeliest tokens that add up to this.")]
 Seed = Annotated[int | None, flag("--seed", "Makes sampling repeatable.", min=0, max=2**64 - 1, metavar="N")]
-System = Annotated[str | None, flag("--system", "A system message.")]
 Wait = Annotated[
     float, flag("--wait", "Wait up to this long for the server to be SERVING.", metavar="SECONDS", min=0)
 ]
@@ -42,8 +41,7 @@ def generate(
     from ._messages import generate_request
     from ._terminal import print_json, print_pieces
 
-    text = sys.stdin.read() if prompt == "-" else prompt
-    text.encode()  # protobuf's own complaint about bytes that were not UTF-8 is obscure
+    text = sys.stdin.buffer.read().decode("utf-8-sig") if prompt == "-" else prompt
     sampling = {"temperature": temperature, "top_p": top_p, "seed": seed}
     request = generate_request(
         [{"role": "user", "content": text}] if chat else text,
@@ -61,7 +59,7 @@ def generate(
 @client_command
 def chat(
     common: Common,
-    system: System = None,
+    system: Annotated[str | None, flag("--system", "A system message.")] = None,
     max_new_tokens: MaxNewTokens = None,
     temperature: Temperature = None,
     top_p: TopP = None,

@@ -1,0 +1,63 @@
+# Every target builds .venv when it needs to. `make TARGET PYTHON=python` uses that interpreter's own
+# packages instead, installs nothing and needs no network.
+
+BASE_PYTHON ?= python3
+PROTOS := $(wildcard proto/slotline/v1/*.proto)
+
+ifeq ($(origin PYTHON),command line)
+READY := build/path
+export PYTHONPATH := $(CURDIR)/build/path$(if $(PYTHONPATH),:$(PYTHONPATH))
+else
+READY := .venv/installed
+PYTHON := .venv/bin/python
+endif
+
+# Where the programs of PYTHON's packages are.
+SCRIPTS = $(shell $(PYTHON) -c "import sysconfig; print(sysconfig.get_path('scripts'))")
+PROTOC = PATH="$(SCRIPTS):$$PATH" $(PYTHON) -m grpc_tools.protoc -I proto $(PROTOS) \
+	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1)
+
+.PHONY: help install run test test-gpu lint stubs build/path
+
+help: ## List these targets
+	@sed -n 's/^\([a-z-]*\):.*## /make \1: /p' Makefile
+
+install: $(READY) ## Build .venv, with the versions in constraints.txt
+
+run: $(READY) ## Serve a model: [MODEL=name or folder] [ARGS="flags"]
+	$(PYTHON) -m slotline.server serve $(if $(MODEL),"$(MODEL)") $(ARGS)
+
+test: $(READY) ## Run the tests that need no GPU: [ARGS="pytest arguments"]
+	$(PYTHON) -m pytest -m "not gpu" $(ARGS)
+
+test-gpu: $(READY) ## Run the tests that need a GPU, and fail if there is none
+	@$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch finds no CUDA device')"
+	$(PYTHON) -m pytest -m gpu $(ARGS)
+
+lint: $(READY) ## Check style, types, the contract, its stubs and the import direction
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	PATH="$(SCRIPTS):$$PATH" buf lint
+	@rm -rf build/stubs && mkdir -p build/stubs && $(call PROTOC,build/stubs)
+	@diff -rq -x __pycache__ -x __init__.py -x py.typed -x '*.proto' build/stubs proto \
+		|| { echo "The stubs are out of date: run make stubs"; exit 1; }
+	$(PYTHON) -m pytest -q --noconftest tests/test_imports.py
+	$(PYTHON) -m mypy
+
+stubs: $(READY) ## Regenerate the Python stubs from the .proto files
+	$(call PROTOC,proto)
+
+.venv/installed: pyproject.toml constraints.txt
+	@$(BASE_PYTHON) -c "import sys; sys.version_info >= (3, 11) or sys.exit('Slotline needs Python 3.11 or later: make BASE_PYTHON=python3.12')"
+	test -x .venv/bin/pip || $(BASE_PYTHON) -m venv .venv
+	.venv/bin/python -m pip install --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+# The checkout under its import names, with the metadata that the server reads its version from.
+build/path:
+	@mkdir -p $@/slotline $@/slotline-0.dist-info
+	@ln -sfn ../../../client $@/slotline/client
+	@ln -sfn ../../../server $@/slotline/server
+	@ln -sfn ../../../proto/slotline/v1 $@/slotline/v1
+	@sed -n 's/^version = "\(.*\)"/Version: \1/p; s/^name = "\(.*\)"/Name: \1/p' pyproject.toml \
+		> $@/slotline-0.dist-info/METADATA

@@ -1,0 +1,114 @@
+import json
+import os
+import pty
+import select
+import signal
+import subprocess
+import sys
+
+import pytest
+from slotline.v1 import inference_pb2 as pb
+
+from .scripted import PATIENCE, until_cancelled
+
+
+def test_generate(slotline, smol):
+    assert slotline(smol, "generate", "one, two, three,", "--stop", " five").stdout == " four,\n"
+    result = slotline(
+        smol, "generate", "-", "--json", input="one, two,", env={"SLOTLINE_MAX_NEW_TOKENS": "1"}
+    )
+    answer = json.loads(result.stdout)
+    assert (answer["text"], answer["finish_reason"]) == (" three", "FINISH_REASON_LENGTH")
+
+
+def test_abort(slotline, smol, client):
+    with client.stream("one,", request_id="job", max_new_tokens=3000, ignore_eos=True) as stream:
+        next(stream)
+        assert slotline(smol, "abort", "job").stdout.startswith("aborted job, freeing ")
+    again = slotline(smol, "abort", "job", "--json")
+    assert (again.exit_code, json.loads(again.stdout)) == (1, {"aborted": False, "freed_kv_slots": 0})
+
+
+def test_health(slotline, smol):
+    result = slotline(smol, "health")
+    assert result.exit_code == 0
+    assert "4,096 of 4,096 free" in result.stdout
+
+
+def test_health_waits_for_serving_but_not_for_a_failed_server(slotline, scripted):
+    scripted.states = [pb.SERVER_STATE_LOADING] * 3 + [pb.SERVER_STATE_SERVING]
+    assert slotline(scripted, "health").exit_code == 1
+    assert slotline(scripted, "health", "--wait", PATIENCE).exit_code == 0
+    scripted.states = [pb.SERVER_STATE_FAILED, pb.SERVER_STATE_SERVING]
+    assert slotline(scripted, "health", "--wait", PATIENCE).exit_code == 1
+
+
+@pytest.mark.parametrize("command", ["generate a", "chat", "abort a", "health --wait 0.2", "bench single"])
+def test_no_server_is_one_line(slotline, tmp_path, command, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    result = slotline("unix:absent", *command.split())
+    assert (result.exit_code, result.stdout, result.stderr.count("\n")) == (1, "", 1)
+    assert result.stderr.startswith("error: cannot reach unix:absent")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        (["a", "--temperature", -1], "INVALID_ARGUMENT: "),
+        (["\udcff"], "UTF-8"),
+        (["a", "--stop", "\udcff"], "UTF-8"),
+    ],
+)
+def test_a_refusal_is_one_line(slotline, smol, arguments, complaint):
+    result = slotline(smol, "generate", *arguments)
+    assert (result.exit_code, result.stdout, result.stderr.count("\n")) == (1, "", 1)
+    assert complaint in result.stderr
+
+
+def turns(request):
+    return [(message.role, message.content) for message in request.chat.messages]
+
+
+def test_chat_from_a_pipe(slotline, scripted):
+    result = slotline(scripted, "chat", "--system", "s", "--max-new-tokens", 3, "--json", input="a\n\nb\n")
+    assert [json.loads(line)["text"] for line in result.stdout.splitlines()] == ["xxx", "xxx"]
+    assert turns(scripted.requests[1]) == [
+        ("system", "s"),
+        ("user", "a"),
+        ("assistant", "xxx"),
+        ("user", "b"),
+    ]
+
+
+def test_ctrl_c_stops_the_answer_and_keeps_the_conversation(scripted):
+    def answer(request, context):
+        yield pb.GenerateResponse(text=f"part {len(scripted.requests)}")
+        until_cancelled(context)
+
+    def expect(text):
+        seen = b""
+        while text not in seen:
+            assert select.select([keyboard], [], [], PATIENCE)[0], seen
+            seen += os.read(keyboard, 1024)
+
+    scripted.answer = answer
+    keyboard, terminal = pty.openpty()
+    # A test run in the background inherits an ignored SIGINT.
+    code = "import signal; signal.signal(2, signal.default_int_handler); from slotline.server import cli"
+    command = [sys.executable, "-c", f"{code}; cli.main()", "chat", "--target", scripted.target]
+    process = subprocess.Popen(command, stdin=terminal, stdout=terminal, stderr=terminal)
+    try:
+        expect(b">>> ")
+        for number, line in enumerate([b"first\n", b"second\n"], 1):
+            os.write(keyboard, line)
+            expect(b"part %d" % number)
+            process.send_signal(signal.SIGINT)
+            expect(b">>> ")
+        os.write(keyboard, b"\x04")
+        assert process.wait(PATIENCE) == 0
+    finally:
+        process.kill()
+        process.wait()
+        os.close(keyboard)
+        os.close(terminal)
+    assert turns(scripted.requests[1]) == [("user", "first"), ("assistant", "part 1"), ("user", "second")]
