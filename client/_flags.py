@@ -81,7 +81,7 @@ def client_command(body: Callable[..., None]) -> Callable[..., None]:
 
 
 def _check(name: str, value: object) -> None:
-    """Refuses what typer lets through: NaN passes any range, and arguments may hold any bytes."""
+    """Refuses what typer lets through: infinite numbers, and arguments that are not UTF-8."""
     if isinstance(value, float) and not math.isfinite(value):
         raise CommandError(f"--{name.replace('_', '-')} must be a finite number")
     for item in value if isinstance(value, list) else [value]:

@@ -91,7 +91,8 @@ def test_one_closed_loop_spans_the_processes(slotline, scripted):
         yield from answer(request, context)
 
     scripted.answer = stall_the_first
-    flags = "--requests 10 --concurrency 2 --processes 2 --max-new-tokens 20 --seed 5 --temperature 0.5 --top-p 0.25"
+    flags = "--requests 10 --concurrency 2 --processes 2 --max-new-tokens 20 --seed 5"
+    flags += " --temperature 0.5 --top-p 0.25"
     [run] = runs(slotline(scripted, "bench", "steady", "--json", *flags.split()))
 
     assert started.count(started[0]) == 1
@@ -172,7 +173,7 @@ def test_a_failure_stops_the_run(slotline, scripted, answer, complaint):
         ("sinlge", "neither a file nor one of single, chat"),
         ("single long", "long needs a context of 16,512 tokens; the server's is 4,096"),
         ("single --rate 1 --concurrency 1", "not both"),
-        ("single --rate nan", "--rate must be"),
+        ("single --rate inf", "--rate must be"),
     ],
 )
 def test_a_bad_plan_sends_nothing(slotline, scripted, arguments, complaint):
