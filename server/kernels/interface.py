@@ -81,6 +81,7 @@ class RowState:
 
 
 IN_PROMPT, IS_STOP, GENERATED = 1, 2, 4
+LARGEST_SCORE = 1e37  # penalized logits are clamped to this, so that a difference of two stays finite
 
 # One token to sample. It travels as int32 words; the kernels read the fields by their order.
 DRAW = np.dtype(
@@ -126,11 +127,12 @@ class Kernels(Protocol):
         activation: Activation | None = None,
         gated: bool = False,
         residual: Tensor | None = None,
+        out: Tensor | None = None,
     ) -> Tensor:
         """Returns activation(norm(x) @ weight.T + bias), for x [T, K] and weight [N, K].
 
-        If `gated`, the result is activation(first half) * second half, [T, N / 2]. With `residual`, which
-        excludes an activation, the result is added to it in place and it is returned.
+        If `gated`, the result is activation(first half) * second half, [T, N / 2]. Without an activation, the
+        result can be added to `residual` in place, or written to `out`; that tensor is then returned.
         """
 
     def rotate_and_store(

@@ -41,8 +41,8 @@ class Model(Protocol):
     def forward(self, batch: Batch, cache: Tensor) -> Tensor:
         """Fills the batch's slots in cache [layers, 2, S, G, D]. Returns [T, hidden], before the last norm."""
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        """Turns some rows of `forward`'s result, [n, hidden], into [n, V] in the model's dtype."""
+    def logits(self, hidden: Tensor, out: Tensor) -> Tensor:
+        """Turns some rows of `forward`'s result, [n, hidden], into logits. Fills and returns `out`, [n, V]."""
 
 
 @runtime_checkable

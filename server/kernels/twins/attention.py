@@ -22,17 +22,18 @@ class Group:
 
 
 def pack_spans(spans: Spans, heads: Heads, size: int) -> Ints:
-    return np.concatenate((spans.rows, spans.counts, spans.first_keys, spans.end_keys))
+    columns = ([len(spans.rows)], spans.rows, spans.counts, spans.first_keys, spans.end_keys)
+    return np.concatenate(columns, dtype=np.int32)
 
 
 def packed_spans_limit(heads: Heads, size: int) -> int:
-    return 4 * size
+    return 1 + 4 * size
 
 
 def plan_attention(
     packed: Tensor, table: Tensor, positions: Tensor, heads: Heads, causal: bool
 ) -> list[Group]:
-    rows, counts, first_keys, end_keys = packed.view(4, -1)
+    rows, counts, first_keys, end_keys = packed[1 : 1 + 4 * int(packed[0])].view(4, -1)
     first_tokens = counts.cumsum(0) - counts
     # Within a group, lengths differ by less than a factor of two, which bounds the padding.
     members: dict[tuple[int, int], list[int]] = defaultdict(list)

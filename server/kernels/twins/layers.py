@@ -47,8 +47,11 @@ def linear(
     activation: Activation | None = None,
     gated: bool = False,
     residual: Tensor | None = None,
+    out: Tensor | None = None,
 ) -> Tensor:
     y = F.linear(x if norm is None else _normalize(x, norm), weight, bias)
+    if out is not None:
+        return out.copy_(y)
     if activation is None:
         return y if residual is None else residual.add_(y)
     if not gated:

@@ -5,12 +5,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..interface import DRAW, GENERATED, IN_PROMPT, IS_STOP, RowState
+from ..interface import DRAW, GENERATED, IN_PROMPT, IS_STOP, LARGEST_SCORE, RowState
 
 Draws = NDArray[np.void]
 Words = NDArray[np.uint32]
-
-_LARGEST = torch.finfo(torch.float32).max / 4  # a difference of two scores stays finite
 
 
 def sample(logits: Tensor, draws: Tensor, rows: RowState) -> Tensor:
@@ -48,10 +46,10 @@ def _shape(scores: Tensor, fields: Draws, history: Tensor, bias: Tensor) -> Tens
     penalty = _column(fields, "repetition_penalty")
     seen = (times > 0) | (history & IN_PROMPT != 0)
     scores = torch.where(seen, torch.where(scores > 0, scores / penalty, scores * penalty), scores)
-    scores = scores.clamp(-_LARGEST, _LARGEST)
+    scores = scores.clamp(-LARGEST_SCORE, LARGEST_SCORE)
     scores -= (times > 0) * _column(fields, "presence_penalty") + times * _column(fields, "frequency_penalty")
     hidden = (history & IS_STOP != 0) & (_column(fields, "hide_stops") != 0)
-    return scores.clamp(-_LARGEST, _LARGEST).masked_fill(hidden, -torch.inf)
+    return scores.clamp(-LARGEST_SCORE, LARGEST_SCORE).masked_fill(hidden, -torch.inf)
 
 
 def _truncate(scores: Tensor, fields: Draws) -> Tensor:

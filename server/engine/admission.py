@@ -1,0 +1,61 @@
+"""Predicts the most slots that the running requests will ever hold at once."""
+
+from collections import deque
+from collections.abc import Collection
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .step import Sequence
+
+_GOLDEN = (5**0.5 - 1) / 2
+_FIRST_GUESS = 256  # tokens still to come, for an answer that has outlasted every recent one
+
+
+class OutputLengths:
+    """Guesses how much longer answers will run, from how long recent ones were."""
+
+    def __init__(self) -> None:
+        self._recent: deque[int] = deque(maxlen=512)
+        self._sorted: NDArray[np.int64] | None = None
+
+    def record(self, sequence: Sequence) -> None:
+        if sequence.request.stop_ids and len(sequence.tokens) > sequence.prompt_length:
+            self._recent.append(len(sequence.tokens) - sequence.prompt_length)
+            self._sorted = None
+
+    def remaining(self, sequences: Collection[Sequence]) -> NDArray[np.int64]:
+        if self._sorted is None:
+            self._sorted = np.array(sorted(self._recent), np.int64)
+        columns = [
+            (s.known - s.prompt_length, s.limit - s.known, s.arrival, len(s.request.stop_ids))
+            for s in sequences
+        ]
+        generated, allowed, arrival, stop_ids = np.array(columns, np.int64).reshape(-1, 4).T
+        # Each sequence keeps to one quantile of the recent answers that ran longer than it has so far.
+        # The quantiles are spread evenly, so the batch's guesses have the spread of real lengths.
+        shorter = np.searchsorted(self._sorted, generated, side="right")
+        pick = shorter + (arrival * _GOLDEN % 1 * (len(self._sorted) + 1 - shorter)).astype(np.int64)
+        guess = np.append(self._sorted, 0)[pick] - generated
+        guess = np.where(guess > 0, guess, np.maximum(generated, _FIRST_GUESS))
+        # Without stop ids, the limit is the length.
+        return np.maximum(1, np.where(stop_ids > 0, np.minimum(guess, allowed), allowed))
+
+
+class Forecast:
+    """The running set's peak, as newcomers join it within one plan."""
+
+    def __init__(self, running: Collection[Sequence], shared_slots: int, lengths: OutputLengths) -> None:
+        self._lengths = lengths
+        self._shared = shared_slots  # counted once, and as if they were never freed
+        self._held = np.array([s.known - s.node.shared_depth() for s in running], np.int64)
+        self._remaining = lengths.remaining(running)
+
+    def peak_with(self, newcomer: Sequence) -> int:
+        """Adds a sequence that already holds its cached prefix."""
+        self._held = np.append(self._held, newcomer.known - newcomer.node.shared_depth())
+        self._remaining = np.append(self._remaining, self._lengths.remaining([newcomer]))
+        # When the k-th longest-running sequence ends, the k still alive have each grown by its remainder.
+        order = np.argsort(-self._remaining)
+        alive = np.arange(1, len(order) + 1)
+        return self._shared + int((self._held[order].cumsum() + alive * self._remaining[order]).max())

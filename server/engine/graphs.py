@@ -1,0 +1,77 @@
+"""Runs a function of one int32 upload: directly on a CPU, and as one CUDA graph per padded size on a GPU."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from ..kernels.interface import Ints
+from .transfer import stage
+
+# Takes the upload and the padded size. It writes its results to buffers that outlive it, so that all
+# graphs can share one pool for their temporaries.
+Function = Callable[[Tensor, int], None]
+
+
+def padded_sizes(largest: int) -> list[int]:
+    """Padding is free while a step only waits for its weights, and costs its share of the time after that."""
+    sizes = [1, 2, 4, 8, *range(16, 256, 16), *range(256, 1024, 32), *range(1024, 2048, 64)]
+    sizes += [*range(2048, 4096, 256), *range(4096, largest, 512)]
+    return [size for size in sizes if size < largest] + [largest]
+
+
+class Direct:
+    def __init__(self, function: Function) -> None:
+        self._function = function
+
+    def size_for(self, count: int) -> int:
+        return count
+
+    def load(self, words: Ints, size: int) -> None:
+        self._words, self._size = torch.from_numpy(words), size
+
+    def run(self) -> None:
+        self._function(self._words, self._size)
+
+
+class Graphs:
+    def __init__(
+        self, function: Function, largest: int, words: Callable[[int], int], device: torch.device
+    ) -> None:
+        """`words` gives the longest upload for a size."""
+        self._function = function
+        self.sizes = padded_sizes(largest)
+        self._upload = torch.zeros(max(map(words, self.sizes)), dtype=torch.int32, device=device)
+        self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
+
+    def size_for(self, count: int) -> int:
+        return self.sizes[bisect_left(self.sizes, count)]
+
+    def load(self, words: Ints, size: int) -> None:
+        self._upload[: len(words)].copy_(stage(words, self._upload.device), non_blocking=True)
+        self._size = size
+
+    def run(self) -> None:
+        self._graphs[self._size].replay()
+
+    def capture(self, sizes: list[int], pool: tuple[int, int]) -> None:
+        """Largest first, so that the others fit in the memory that it leaves. Nothing runs on the device."""
+        for size in sorted(sizes, reverse=True):
+            with _capturing(pool) as self._graphs[size]:
+                self._function(self._upload, size)
+
+    def forget(self) -> None:
+        self._graphs.clear()
+
+
+@contextmanager
+def _capturing(pool: tuple[int, int]) -> Iterator[torch.cuda.CUDAGraph]:
+    # torch.cuda.graph would synchronize and empty the allocator's cache for each of some hundred graphs.
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin(pool, capture_error_mode="relaxed")  # relaxed: kernels are loaded on first use
+    try:
+        yield graph
+    finally:
+        graph.capture_end()
