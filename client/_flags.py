@@ -2,7 +2,9 @@
 
 import functools
 import inspect
+import io
 import math
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -61,6 +63,8 @@ def client_command(body: Callable[..., None]) -> Callable[..., None]:
     def command(**arguments: Any) -> None:
         import grpc
 
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="replace")  # a model writes characters that the locale may lack
         common = Common(**{name: arguments[name] for name in shared})
         try:
             for name, value in arguments.items():

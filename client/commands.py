@@ -126,7 +126,7 @@ def bench(
     workloads: Annotated[
         list[str],
         typer.Argument(
-            metavar="WORKLOAD...",
+            metavar="WORKLOAD",
             help="single, chat, steady, long, prefix, or a JSON Lines or ShareGPT file.",
         ),
     ],

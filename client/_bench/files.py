@@ -46,7 +46,7 @@ def read_requests(
             raise CommandError(f"{path}, {place}: {error}") from None
         if len(requests) == limit:
             break
-    reason = f"{skipped:,} conversations with no question and answer that fit {context_length:,} tokens"
+    reason = f'{skipped:,} conversations with no "human" turn and answer that fit {context_length:,} tokens'
     if not requests:
         raise CommandError(f"{path} holds {f'only {reason}' if skipped else 'no requests'}")
     if skipped:
@@ -107,7 +107,8 @@ def _first_exchange(
         raise ValueError('"conversations" must be a list of {"from": ..., "value": ...}')
     for asked, answered in pairwise(turns):
         question, answer = asked["value"], answered["value"]
-        if asked["from"] in _PEOPLE and answered["from"] not in (*_PEOPLE, "system") and question and answer:
+        asker, answerer = (str(turn["from"]).strip().lower() for turn in (asked, answered))
+        if asker in _PEOPLE and answerer not in (*_PEOPLE, "system") and question and answer:
             prompt = tokenize(_whole_characters(question), True)
             length = max_new_tokens or len(tokenize(_whole_characters(answer), False))
             if prompt and length and len(prompt) + length <= context_length:

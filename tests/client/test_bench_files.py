@@ -53,7 +53,7 @@ def test_flags_cut_the_file_and_set_the_length(read):
 def test_sharegpt_takes_each_first_exchange_that_fits(read, capsys):
     conversations = [
         [("system", "s"), ("human", "a bb"), ("gpt", "c d e"), ("human", "later"), ("gpt", "f")],
-        [("gpt", "cut off"), ("user", "half \ud83d"), ("chatgpt", "g")],
+        [("gpt", "cut off"), ("User", "half \ud83d"), ("chatgpt", "g")],
         [],
         [("human", "unanswered")],
         [("human", "long " * 9), ("gpt", "h")],
