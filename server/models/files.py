@@ -22,6 +22,7 @@ class Files:
     source: str
     folder: Path  # for a repository, its snapshot in the hub's cache, which is named after the commit
     remote: frozenset[str] = frozenset()  # what can be downloaded into the folder
+    remedy: str = "Download or copy the model again."  # for a file that is missing
 
     @classmethod
     def open(cls, source: str, revision: str | None) -> "Files":
@@ -41,7 +42,7 @@ class Files:
     def path(self, name: str) -> Path:
         """Downloads the file if need be."""
         if not self.has(name):
-            raise StartupError(f"{name} is missing from {self.folder}. Download or copy the model again.")
+            raise StartupError(f"{name} is missing from {self.folder}. {self.remedy}")
         path = self.folder / name
         if not path.is_file():
             path = _download(self.source, name, self.folder.name)
@@ -69,7 +70,7 @@ class Files:
 
 def _open_repository(name: str, revision: str | None) -> Files:
     try:
-        info = hub.model_info(name, revision=revision, timeout=_HUB_TIMEOUT_SECONDS)
+        info = hub.HfApi().model_info(name, revision=revision, timeout=_HUB_TIMEOUT_SECONDS)
     except hub_errors.HFValidationError as error:
         raise StartupError(
             f"There is no folder {name}, and it is not a hub name such as org/model."
@@ -79,7 +80,8 @@ def _open_repository(name: str, revision: str | None) -> Files:
         if not isinstance(cached, str):
             raise StartupError(_explain(error, name, revision)) from error
         log.warning("Using the cached copy of %s: the hub did not offer it (%s)", name, type(error).__name__)
-        return Files(name, Path(cached).parent)
+        remedy = "The hub did not answer with the rest: check the network, HF_HUB_OFFLINE and HF_TOKEN."
+        return Files(name, Path(cached).parent, remedy=remedy)
     names = frozenset(file.rfilename for file in info.siblings or ())
     if "config.json" not in names:
         raise StartupError(f"{name} has no config.json. Choose a repository in the transformers format.")

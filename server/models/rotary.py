@@ -29,7 +29,9 @@ class Rotary:
             )
         settings = {name: value for name, value in parameters.items() if value is not None}
         size = int(head_size * settings.get("partial_rotary_factor", 1.0))
-        return cls(size, settings["rope_theta"], trained_length, kind, settings)
+        rotary = cls(size, settings["rope_theta"], trained_length, kind, settings)
+        _SCALINGS[kind](rotary, rotary.context_length)  # a missing setting fails now, before any download
+        return rotary
 
     @property
     def original_length(self) -> int:

@@ -64,5 +64,5 @@ def _shard_names(files: Files) -> list[str]:
             return sorted(set(shards.values()))
     raise StartupError(
         f"{files.folder} has no weights: looked for {' and '.join(_FORMATS)}, whole or with an index. "
-        "Download them, or pass --random-weights for a benchmark."
+        f"{files.remedy} A benchmark can do without, with --random-weights."
     )

@@ -55,6 +55,13 @@ class Spec:
     tied_head: bool
     overflows_float16: bool = False  # trained activations pass 65,504
 
+    def __post_init__(self) -> None:
+        query, kv, _ = self.heads
+        if query % kv:
+            raise StartupError(
+                f"config.json has {query} query heads, which {kv} key heads cannot share evenly."
+            )
+
 
 @dataclass(frozen=True, kw_only=True)
 class DecoderSpec(Spec):

@@ -67,6 +67,15 @@ def oracle_logprobs(exchanges, model):
     return torch.cat(found)
 
 
+def error_ratio(exchanges, exact, rounded):
+    """The server's mean logprob error, over that of transformers in the same dtype."""
+    truth = oracle_logprobs(exchanges, exact)
+    ours = (served_logprobs(exchanges) - truth).abs().mean()
+    theirs = (oracle_logprobs(exchanges, rounded) - truth).abs().mean()
+    print(f"mean error {ours:.4f}, {ours / theirs:.2f} times transformers', of {len(truth)} logprobs")
+    return ours / theirs
+
+
 def test_every_model_type_has_a_tiny_checkpoint():
     assert {Checkpoint.open(str(tiny(name).folder)).config.model_type for name in NAMES} == set(FAMILIES)
 
@@ -89,24 +98,10 @@ def test_float32_matches_transformers(name):
 def test_bfloat16_is_as_accurate_as_transformers(name, device):
     model = tiny(name)
     exchanges = serve_and_converse(model, device, "bfloat16")
-    exact = oracle_logprobs(exchanges, model)
-    ours = (served_logprobs(exchanges) - exact).abs().mean()
-    theirs = (oracle_logprobs(exchanges, model.cast(torch.bfloat16)) - exact).abs().mean()
-    print(f"{name}: mean error {ours:.4f}, {ours / theirs:.2f} times transformers', of {len(exact)} logprobs")
-    assert ours <= 1.5 * theirs
+    assert error_ratio(exchanges, exact=model, rounded=model.cast(torch.bfloat16)) <= 1.5
 
 
-@pytest.mark.parametrize(
-    ("name", "kind", "tolerance"),
-    [
-        ("distilbert/distilgpt2", AutoModelForCausalLM, 1e-3),
-        ("EleutherAI/gpt-neo-125m", AutoModelForCausalLM, 1e-3),
-        ("EleutherAI/pythia-70m", AutoModelForCausalLM, 1e-3),
-        ("google-t5/t5-small", AutoModelForSeq2SeqLM, 1e-3),
-        ("google/flan-t5-small", AutoModelForSeq2SeqLM, 1e-3),
-    ],
-)
-def test_published_checkpoint_matches_transformers(name, kind, tolerance):
+def serve_published(name, kind):
     model = Tiny(name, kind.from_pretrained(name, dtype=torch.float32))
     # The second is longer than GPT-Neo's window and than T5's farthest bucket.
     texts = ["translate English to German: The house is small.", "summarize: " + "The tide came in. " * 56]
@@ -114,14 +109,33 @@ def test_published_checkpoint_matches_transformers(name, kind, tolerance):
     with serve(name, "--device", "cpu", "--dtype", "float32", "--kv-slots", 1024) as server:
         prompts = [list(server.tokenizer.Tokenize(TokenizeRequest(prompt=text)).token_ids) for text in texts]
         calls = [server.submit(prompt=text, max_new_tokens=8, output=output) for text in texts]
-        exchanges = [(prompt, call.result()) for prompt, call in zip(prompts, calls, strict=True)]
-    assert len(prompts[1]) > 256
+        assert len(prompts[1]) > 256
+        return model, [(prompt, call.result()) for prompt, call in zip(prompts, calls, strict=True)]
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("distilbert/distilgpt2", AutoModelForCausalLM),
+        ("EleutherAI/gpt-neo-125m", AutoModelForCausalLM),
+        ("google-t5/t5-small", AutoModelForSeq2SeqLM),
+        ("google/flan-t5-small", AutoModelForSeq2SeqLM),
+    ],
+)
+def test_published_checkpoint_matches_transformers(name, kind):
+    model, exchanges = serve_published(name, kind)
     torch.testing.assert_close(
-        served_logprobs(exchanges), oracle_logprobs(exchanges, model), atol=tolerance, rtol=0
+        served_logprobs(exchanges), oracle_logprobs(exchanges, model), atol=1e-3, rtol=0
     )
+
+
+def test_published_pythia_is_as_accurate_as_transformers():
+    # Its activations are so large that transformers' own float32 is off by 0.003, so float64 is the judge.
+    model, exchanges = serve_published("EleutherAI/pythia-70m", AutoModelForCausalLM)
+    assert error_ratio(exchanges, exact=model.cast(torch.float64), rounded=model) <= 1.5
 
 
 def test_flan_t5_translates_with_no_flags():
     with serve("google/flan-t5-small") as server:
-        response = server.generate(prompt="translate English to German: How old are you?")
-    assert response.text.strip() == "Wie alt sind Sie?"
+        response = server.generate(prompt="translate English to German: The house is small.")
+    assert response.text.strip() == "Das Haus ist kleine."  # as transformers has it

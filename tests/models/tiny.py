@@ -80,7 +80,10 @@ _RECIPES = {
         "gemma3",
         {"text_config": _GEMMA3, "vision_config": _VISION, "mm_tokens_per_image": 4},
     ),
-    "phi3": ("phi3", _WINDOWED | {"partial_rotary_factor": 0.75}),
+    "phi3": (
+        "phi3",
+        _PLAIN | {"num_key_value_heads": 1, "sliding_window": WINDOW, "partial_rotary_factor": 0.75},
+    ),
     "glm": ("glm", LLAMA),
     "glm4": ("glm4", LLAMA),
     "bloom": ("bloom", _UNGROUPED),

@@ -1,0 +1,67 @@
+"""The decoder's cost in kernel calls, random weights, and that the tiny models can tell wrong from right."""
+
+import subprocess
+import sys
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import torch
+from slotline.server.kernels import twins
+from slotline.server.models.checkpoint import Checkpoint
+
+from .direct import ANSWER, PROMPT, load, logprobs
+from .tiny import NAMES, WINDOW, tiny
+
+SIX = ["linear", "rotate_and_store", "attend", "linear", "linear", "linear"]
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3", "gpt-neox", "gpt2"])
+def test_a_layer_is_six_kernel_calls_and_the_head_is_one(name):
+    kernels = mock.Mock(wraps=twins)
+    logprobs(load(tiny(name).folder, kernels=kernels))
+    assert [call[0] for call in kernels.method_calls] == [*SIX, *SIX, "linear"]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_random_weights_need_only_the_config(name, tmp_path):
+    (tmp_path / "config.json").write_bytes((tiny(name).folder / "config.json").read_bytes())
+    assert logprobs(load(tmp_path, random_weights=True), PROMPT[:3], ANSWER[:3]).isfinite().all()
+
+
+def test_random_weights_are_small_with_unit_norms():
+    kernels = mock.Mock(wraps=twins)
+    logprobs(load(tiny("gemma2").folder, kernels=kernels, random_weights=True))
+    first = kernels.linear.call_args_list[0]
+    assert first.args[1].std().item() == pytest.approx(0.02, rel=0.02)
+    assert first.kwargs["norm"].weight.eq(1).all()
+
+
+@pytest.mark.parametrize(
+    ("name", "mistake"),
+    [
+        ("llama", lambda attention: replace(attention, rotary=None)),
+        ("llama", lambda attention: replace(attention, rotary=replace(attention.rotary, theta=5000.0))),
+        ("mistral", lambda attention: replace(attention, window=WINDOW + 1)),
+        ("gemma2", lambda attention: replace(attention, softcap=0.0)),
+        ("bloom", lambda attention: replace(attention, alibi=False)),
+    ],
+)
+def test_a_mistake_would_fail_even_in_bfloat16(name, mistake):
+    model, checkpoint = tiny(name), Checkpoint.open(str(tiny(name).folder))
+    layers = tuple(replace(layer, attention=mistake(layer.attention)) for layer in checkpoint.spec.layers)
+    wrong = load(replace(checkpoint, spec=replace(checkpoint.spec, layers=layers)))
+    exact = model.logprobs(PROMPT, ANSWER)
+    rounding = (model.cast(torch.bfloat16).logprobs(PROMPT, ANSWER) - exact).abs().mean()
+    assert (logprobs(wrong) - exact).abs().mean() > 3 * rounding
+
+
+def test_loading_imports_no_model_code_and_no_compiler():
+    program = f"""
+import sys
+from tests.models.direct import load
+for folder in {[str(tiny(name).folder) for name in ("llama", "t5", "bloom", "gemma3-multimodal")]}:
+    load(folder)
+print([name for name in ("transformers.modeling_utils", "torch._dynamo") if name in sys.modules])
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "[]"
