@@ -28,6 +28,7 @@ from slotline.v1 import inference_pb2 as pb
 from slotline.v1 import inference_pb2_grpc, tokenizer_pb2_grpc
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ENTRY = ("-m", "slotline.server")
 PATIENCE = 240  # seconds: only a hang takes this long
 
 
@@ -43,9 +44,9 @@ def wait_until(condition, what="the condition"):
 class Connection:
     """Stubs for one server. Keyword arguments are GenerateRequest's fields, with dicts for its messages."""
 
-    def __init__(self, target):
+    def __init__(self, target, options=()):
         self.target = target
-        options = [("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", 0)]
+        options = [("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", 0), *options]
         self.channel = grpc.insecure_channel(target, options)
         self.inference = inference_pb2_grpc.InferenceServiceStub(self.channel)
         self.tokenizer = tokenizer_pb2_grpc.TokenizerServiceStub(self.channel)
@@ -56,6 +57,20 @@ class Connection:
     def submit(self, timeout=PATIENCE, **fields):
         """Starts a unary call, and returns its future."""
         return self.inference.Generate.future(pb.GenerateRequest(**fields), timeout=timeout)
+
+    def enqueue(self, timeout=PATIENCE, metadata=(), **fields):
+        """Starts a unary call, and returns once it is queued. `next` gives its response.
+
+        It is read as a stream, because grpcio shows a unary call's headers only with its response.
+        """
+        method = self.channel.unary_stream(
+            "/slotline.v1.InferenceService/Generate",
+            pb.GenerateRequest.SerializeToString,
+            pb.GenerateResponse.FromString,
+        )
+        call = method(pb.GenerateRequest(**fields), timeout=timeout, metadata=metadata)
+        call.initial_metadata()
+        return call
 
     def stream(self, timeout=PATIENCE, **fields):
         return self.inference.GenerateStream(pb.GenerateRequest(**fields), timeout=timeout)
@@ -152,25 +167,25 @@ class ServerProcess(Connection):
         return match
 
 
-def serve_command(model, *flags):
+def serve_command(model, *flags, entry=ENTRY):
     """A later --listen among the flags wins."""
-    return [
-        sys.executable,
-        "-m",
-        "slotline.server",
-        "serve",
-        *map(str, (model, "--listen", "127.0.0.1:0", *flags)),
-    ]
+    return [sys.executable, *entry, "serve", str(model), "--listen", "127.0.0.1:0", *map(str, flags)]
 
 
 @contextmanager
-def serve_process(model, *flags, env=None, wait=True):
-    """Serves in a child process, until SERVING unless `wait` is false. `env` adds to the environment."""
+def serve_process(model, *flags, env=None, wait=True, entry=ENTRY):
+    """Serves in a child process, until SERVING unless `wait` is false.
+
+    `env` adds to the environment. `entry` is what Python runs: ("-c", code) can plant a fault first.
+    """
     with tempfile.TemporaryDirectory() as folder:
         log_file = Path(folder, "log")
         with log_file.open("wb") as log:
             process = subprocess.Popen(
-                serve_command(model, *flags), stdout=log, stderr=log, env=os.environ | (env or {})
+                serve_command(model, *flags, entry=entry),
+                stdout=log,
+                stderr=log,
+                env=os.environ | (env or {}),
             )
         try:
             server = ServerProcess(process, log_file)

@@ -9,6 +9,7 @@ import re
 import secrets
 from collections.abc import Iterable
 from itertools import groupby
+from typing import Any
 
 from .tokenizer import Tokenizer
 
@@ -70,8 +71,7 @@ class SpecialTokenGuard:
         import tokenizers
 
         backend = self._tokenizer.backend
-        assert backend is not None
-        self._twin = tokenizers.Tokenizer(backend.model)
+        self._twin: Any = tokenizers.Tokenizer(backend.model)
         self._twin.normalizer, self._twin.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
         added = {
             token_id: tokenizers.AddedToken(

@@ -18,7 +18,7 @@ class Tokenizer:
     def __init__(self, wrapped: Any) -> None:
         self.wrapped = wrapped
         # The Rust tokenizer, unless this is a checkpoint's own Python one.
-        self.backend = getattr(wrapped, "backend_tokenizer", None)
+        self.backend: Any = getattr(wrapped, "backend_tokenizer", None)
         if self.backend is not None:
             # A tokenizer.json saved after training may carry these, and a prompt is never cut or padded.
             self.backend.no_truncation()

@@ -48,12 +48,15 @@ def _from_pretrained(source: str, checkpoint: "Checkpoint | None", trust_remote_
 
     revision = checkpoint.revision if checkpoint else None
     settings = get_tokenizer_config(source, revision=revision)
-    if settings.get("tokenizer_class") == "LLaMATokenizer":
-        # The first conversions of LLaMA have a spelling that transformers dropped, and no special tokens.
-        names = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
-        return transformers.LlamaTokenizer.from_pretrained(
-            source, revision=revision, add_bos_token=True, **names
-        )
+    if settings.get("tokenizer_class") == "LLaMATokenizer" or (checkpoint and _is_bare_llama(checkpoint)):
+        # The first conversions of LLaMA name no special tokens, and transformers would leave out their BOS.
+        options: dict[str, Any] = {
+            "bos_token": "<s>",
+            "eos_token": "</s>",
+            "unk_token": "<unk>",
+            "revision": revision,
+        }
+        return transformers.LlamaTokenizer.from_pretrained(source, add_bos_token=True, **options)
     # Left to find a config by itself, AutoTokenizer would run the checkpoint's code for that too.
     config = (
         checkpoint.config if checkpoint else transformers.PreTrainedConfig() if trust_remote_code else None
@@ -61,6 +64,11 @@ def _from_pretrained(source: str, checkpoint: "Checkpoint | None", trust_remote_
     return transformers.AutoTokenizer.from_pretrained(
         source, revision=revision, config=config, trust_remote_code=trust_remote_code
     )
+
+
+def _is_bare_llama(checkpoint: "Checkpoint") -> bool:
+    files = list(filter(checkpoint.has_file, _FILES))
+    return checkpoint.config.model_type == "llama" and files == ["tokenizer.model"]
 
 
 def load_chat_template(tokenizer: Tokenizer | None, file: Path | None) -> ChatTemplate | None:

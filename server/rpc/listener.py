@@ -37,7 +37,7 @@ class Listener:
     def __init__(self, generator: Generator) -> None:
         self._generator = generator
         self._server = grpc.aio.server(options=_OPTIONS)
-        self._health = health.aio.HealthServicer()  # type: ignore[attr-defined]
+        self._health = health.aio.HealthServicer()
         self._publishing: set[asyncio.Task[None]] = set()
         # Any, because the stubs' base classes allow a streaming handler only to yield, which is slower.
         inference: Any = InferenceService(generator)
