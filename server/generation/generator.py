@@ -84,6 +84,7 @@ class Generator:
             raise CallError(Code.ALREADY_EXISTS, message, "request_id")
 
         call = self._by_id[request_id] = Call(request_id, self._pacer if stream else None, self._engine.abort)
+        self._pacer.arrivals += 1
         self._open += 1
         self._idle.clear()
         try:

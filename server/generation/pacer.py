@@ -8,6 +8,10 @@ from collections.abc import Callable
 MESSAGES_PER_SECOND = 4000
 _LARGEST_BURST = 256
 _RETRY_SECONDS = 0.02
+# A call's start and end cost the loop about as much as this many messages. grpc accepts one call per turn of
+# the loop, so a burst of them gets in quickly only if the streams make room.
+_MESSAGES_PER_ARRIVAL = 10
+_STREAMS_LEAST_SHARE = 0.25
 
 
 class Pacer:
@@ -19,6 +23,7 @@ class Pacer:
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self.queue: deque[Callable[[], None]] = deque()
+        self.arrivals = 0  # new calls since the last release
         self._clock = clock
         self._credit = 0.0
         self._credited_at = clock()
@@ -26,8 +31,10 @@ class Pacer:
 
     def release(self) -> None:
         now = self._clock()
-        self._credit = min(self._credit + (now - self._credited_at) * MESSAGES_PER_SECOND, _LARGEST_BURST)
-        self._credited_at = now
+        earned = (now - self._credited_at) * MESSAGES_PER_SECOND
+        earned = max(earned - self.arrivals * _MESSAGES_PER_ARRIVAL, earned * _STREAMS_LEAST_SHARE)
+        self._credit = min(self._credit + earned, _LARGEST_BURST)
+        self._credited_at, self.arrivals = now, 0
         count = min(int(self._credit), len(self.queue))
         self._credit -= count
         for _ in range(count):

@@ -21,9 +21,10 @@ _TOKENIZER = "slotline.v1.TokenizerService"
 _OPTIONS = (
     ("grpc.so_reuseport", 0),  # or a second server would silently share the port
     ("grpc.max_receive_message_length", limits.MESSAGE_BYTES),
-    # By default, grpc starts to drop calls once 1,000 wait for the event loop to accept them.
+    # By default, grpc drops calls once 1,000 wait for the event loop to accept them, or after 30 s.
     ("grpc.server.max_pending_requests", 100_000),
     ("grpc.server.max_pending_requests_hard_limit", 100_000),
+    ("grpc.server_max_unrequested_time_in_server", 3600),
     # A unary call is silent while it generates, and by default a client that pings meanwhile is cut off.
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
     ("grpc.keepalive_permit_without_calls", 1),

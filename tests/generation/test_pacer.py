@@ -6,7 +6,7 @@ from itertools import pairwise
 from slotline.server.generation.pacer import Pacer
 
 
-def simulate(streams, steps_per_second):
+def simulate(streams, steps_per_second, arrivals=0):
     """Every stream gets a token in each step of one second. Returns the streams woken in each step."""
     woken, queued, step = defaultdict(list), set(), 0
 
@@ -22,6 +22,7 @@ def simulate(streams, steps_per_second):
             for stream in set(range(streams)) - queued:
                 queued.add(stream)
                 pacer.queue.append(partial(wake, stream))
+            pacer.arrivals += arrivals
             pacer.release()
 
     asyncio.run(run())
@@ -43,6 +44,10 @@ def test_heavy_load_is_spread_evenly_over_steps_and_streams():
     woken = simulate(1000, 50)
     assert {len(streams) for streams in woken.values()} <= {79, 80, 81}
     assert longest_gap(woken, 1000) == 13
+
+
+def test_a_burst_of_new_calls_slows_streams_but_never_stops_them():
+    assert {len(streams) for streams in simulate(1000, 50, arrivals=100).values()} <= {19, 20, 21}
 
 
 def test_the_queue_empties_even_if_no_step_follows():
