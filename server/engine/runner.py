@@ -79,7 +79,7 @@ class Runner:
 
     def phase(self, name: str) -> AbstractContextManager[object]:
         """An NVTX range, for profilers."""
-        return torch.cuda.nvtx.range(name) if self.asynchronous else nullcontext()  # type: ignore[no-untyped-call]
+        return torch.cuda.nvtx.range(name) if self.asynchronous else nullcontext()
 
     def synchronize(self) -> None:
         if self.asynchronous:
@@ -110,10 +110,10 @@ class Runner:
             if asking := [i for i, sequence in enumerate(launch.sampled) if sequence.request.logprobs]:
                 launch.asking = [launch.sampled[i] for i in asking]
                 top = max(sequence.request.top_logprobs for sequence in launch.asking)
-                for piece in upload(np.array(asking), self._device).split(scoring.PIECE):  # type: ignore[no-untyped-call]
+                for piece in upload(np.array(asking), self._device).split(scoring.PIECE):
                     launch.scores.append(scoring.score(self._logits[piece], self._tokens[piece], top))
             if self.asynchronous:
-                launch.event = torch.cuda.Event()  # type: ignore[no-untyped-call]
+                launch.event = torch.cuda.Event()
                 launch.event.record()
 
     def read(self, launch: Launch) -> StepResult:
@@ -180,7 +180,7 @@ class Runner:
         targets = np.concatenate([s.tokens[start + 1 : end + 1] for s, start, end in chunks])
         top = max(chunk.sequence.request.top_logprobs for chunk in chunks)
         pieces = []
-        for source, target in upload(np.stack((sources, targets)), self._device).split(scoring.PIECE, dim=1):  # type: ignore[no-untyped-call]
+        for source, target in upload(np.stack((sources, targets)), self._device).split(scoring.PIECE, dim=1):
             logits = self._logits.new_empty(len(source), self._logits.shape[1])
             pieces.append(scoring.score(self._model.logits(self._hidden[source], logits), target, top))
         return pieces

@@ -54,7 +54,7 @@ def _capture_stream() -> torch.cuda.StreamContext:
 @cache
 def _side_stream() -> torch.cuda.Stream:
     """Always the same one, because cuBLAS keeps a workspace for each."""
-    return torch.cuda.Stream()  # type: ignore[no-untyped-call]
+    return torch.cuda.Stream()
 
 
 def run_worst_case(runner: Runner, limits: Limits, max_prompt_tokens: int) -> bool:

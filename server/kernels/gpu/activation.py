@@ -1,0 +1,53 @@
+"""Activations: a kernel for the results of cuBLAS, and the function that our own products end with."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..interface import Activation
+from .launch import let_next_start, run, wait
+
+_BLOCK = 2048
+
+
+def activate_rows(x: Tensor, activation: Activation, gated: bool) -> Tensor:
+    width = x.shape[1] // 2 if gated else x.shape[1]
+    out = x.new_empty(len(x), width)
+    grid = (triton.cdiv(width, _BLOCK), len(x))
+    run(_activate_rows, grid, x, out, WIDTH=width, BLOCK=_BLOCK, ACTIVATION=activation, GATED=gated)
+    return out
+
+
+@triton.jit
+def activate(x, ACTIVATION: tl.constexpr):
+    if ACTIVATION == "silu":
+        x = x * tl.sigmoid(x)
+    elif ACTIVATION == "gelu":
+        x = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
+    elif ACTIVATION == "gelu_tanh":  # (1 + tanh(u)) / 2 = sigmoid(2u)
+        x = x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+    elif ACTIVATION == "relu":
+        x = tl.where(x < 0, 0, x)
+    return x
+
+
+@triton.jit
+def _activate_rows(
+    x,
+    out,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
+    PDL: tl.constexpr,
+):
+    let_next_start(PDL)
+    columns = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    start = tl.program_id(1).to(tl.int64) * WIDTH
+    x += start * (2 if GATED else 1) + columns
+    wait(PDL)
+    y = activate(tl.load(x, inside, 0).to(tl.float32), ACTIVATION)
+    if GATED:
+        y *= tl.load(x + WIDTH, inside, 0).to(tl.float32)
+    tl.store(out + start + columns, y, inside)

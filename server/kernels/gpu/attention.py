@@ -1,0 +1,291 @@
+"""Attention over token-level slots. attention_work.py explains splits, tiles and parts.
+
+Scores are in base 2 throughout. The query heads of one KV head are rows of the same matrix product.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..interface import Heads, Scoring
+from . import attention_work as work
+from . import launch
+from .launch import let_next_start, run, wait
+
+_ITEM = tl.constexpr(work.ITEM_WORDS)
+_LOG2_E = tl.constexpr(1.4426950408889634)
+_NOTHING = tl.constexpr(-1e30)  # the top score of a row that has seen no key; -inf would make NaNs
+_MOST_PROGRAMS = 2048  # each takes every so-manyth item; an idle one still costs time
+
+
+@dataclass(frozen=True)
+class Plan:
+    packed: Tensor
+    table: Tensor
+    positions: Tensor
+    causal: bool
+    parts: Tensor  # [parts, H, D] float32: attention over some of a token's keys
+    part_weights: Tensor  # [parts, H] float32: log2 of each one's softmax denominator
+    arrivals: Tensor  # [T, G] int32: splits that have finished; zero between launches
+
+
+class Blocks(NamedTuple):
+    keys: int
+    warps: int
+    stages: int
+
+
+def plan_attention(packed: Tensor, table: Tensor, positions: Tensor, heads: Heads, causal: bool) -> Plan:
+    size = len(positions)
+    count = work.most_parts(heads, min(size, max(len(table), work.SPLITS_ONLY)))
+    parts = packed.new_empty(count, heads.query, heads.size, dtype=torch.float32)
+    return Plan(
+        packed,
+        table,
+        positions,
+        causal,
+        parts,
+        parts.new_empty(count, heads.query),
+        packed.new_zeros(size, heads.kv),
+    )
+
+
+def choose_blocks(width: int, itemsize: int, tile: bool) -> Blocks:
+    """`width` is the padded head size."""
+    roomy = launch.card().shared_memory >= 160 << 10
+    key_bytes = width * itemsize
+    if tile:
+        keys = max(16, min(64, (16384 if roomy else 8192) // key_bytes))
+        return Blocks(keys, warps=4 if launch.card().hopper else 8, stages=3 if itemsize == 2 else 1)
+    return Blocks(max(16, min(128, (32768 if roomy else 16384) // key_bytes)), warps=4, stages=2)
+
+
+def attend(queries: Tensor, cache: Tensor, plan: Plan, scoring: Scoring) -> Tensor:
+    count, query_heads, size = queries.shape
+    heads = Heads(query_heads, cache.shape[2], size)
+    group, width = heads.query // heads.kv, max(16, triton.next_power_of_2(size))
+    out = queries.new_empty(count, query_heads * size)
+    arguments = (
+        queries, cache[0], cache[1], out, plan.packed, plan.table, plan.positions, plan.parts, plan.part_weights,
+        scoring.slopes, scoring.distance_bias, plan.table.stride(0),
+    )  # fmt: skip
+    constants = {
+        "KV_HEADS": heads.kv, "GROUP": group, "SIZE": size, "WIDTH": width,
+        "SCALE": scoring.scale, "SOFTCAP": scoring.softcap, "WINDOW": scoring.window, "CAUSAL": plan.causal,
+        "REACH": 0 if scoring.distance_bias is None else scoring.distance_bias.shape[1] // 2,
+    }  # fmt: skip
+    if count > work.SPLITS_ONLY:
+        blocks = choose_blocks(width, queries.element_size(), tile=True)
+        programs = min(2 * _MOST_PROGRAMS, (count // work.tile_tokens(heads) + 16) * heads.kv)
+        run(
+            _attend_tiles, (programs,), *arguments, **constants,
+            ROWS=work.tile_rows(heads), KEYS=blocks.keys, num_warps=blocks.warps, num_stages=blocks.stages,
+        )  # fmt: skip
+    blocks = choose_blocks(width, queries.element_size(), tile=False)
+    programs = min(_MOST_PROGRAMS, (count + work.wanted_splits(heads)) * heads.kv)
+    padded_group = triton.next_power_of_2(group)
+    run(
+        _attend_splits, (programs,), *arguments, plan.arrivals, **constants,
+        ROWS=max(16, padded_group), KEYS=blocks.keys, MERGED=max(1, min(16, 4096 // (padded_group * width))),
+        num_warps=blocks.warps, num_stages=blocks.stages,
+    )  # fmt: skip
+    return out
+
+
+@triton.jit(do_not_specialize_on_alignment=["positions"])
+def _attend_tiles(
+    queries, keys, values, out, packed, table, positions, parts, part_weights, slopes, distance_bias, table_stride,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr,
+    SCALE: tl.constexpr, SOFTCAP: tl.constexpr, WINDOW: tl.constexpr, CAUSAL: tl.constexpr, REACH: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    let_next_start(PDL)
+    tiles, tile_count = packed + 2 + tl.load(packed) * _ITEM, tl.load(packed + 1)
+    first_parts = tiles + tile_count * _ITEM
+    wait(PDL)
+    for job in range(tl.program_id(0), tile_count * KV_HEADS, tl.num_programs(0)):
+        item, kv_head = tiles + job // KV_HEADS * _ITEM, job % KV_HEADS
+        first_token, token_count, row = tl.load(item), tl.load(item + 1), tl.load(item + 2)
+        start, end, part = tl.load(item + 3), tl.load(item + 4), tl.load(item + 5)
+
+        rows, columns = tl.arange(0, ROWS), tl.arange(0, WIDTH)[None, :]
+        live = rows < token_count * GROUP
+        tokens = first_token + tl.minimum(rows // GROUP, token_count - 1)
+        heads = kv_head * GROUP + rows % GROUP
+        at = (tokens.to(tl.int64) * (KV_HEADS * GROUP) + heads)[:, None] * SIZE + columns
+        q = tl.load(queries + at, columns < SIZE, 0)
+        position = tl.load(positions + tokens)
+
+        # Every row sees all of the keys from `start` to `middle`, which therefore need no mask.
+        open_end = end
+        if CAUSAL:
+            open_end = tl.minimum(end, tl.min(position) + 1)
+            end = tl.minimum(end, tl.max(position) + 1)
+        if WINDOW:
+            start = tl.maximum(start, tl.min(position) - WINDOW + 1)
+        middle = start + tl.maximum(0, open_end - start) // KEYS * KEYS
+        state = (
+            tl.zeros((ROWS, WIDTH), tl.float32),
+            tl.full((ROWS,), _NOTHING, tl.float32),
+            tl.zeros((ROWS,), tl.float32),
+        )
+        for RAGGED in tl.static_range(2):
+            state = _scan(
+                state, q, position, heads, keys + kv_head * SIZE, values + kv_head * SIZE,
+                table + row.to(tl.int64) * table_stride, middle if RAGGED else start, end if RAGGED else middle,
+                slopes, distance_bias, KV_HEADS, SIZE, SCALE, SOFTCAP, WINDOW, CAUSAL, REACH, KEYS, RAGGED,
+            )  # fmt: skip
+        mixed, weight = _normalize(state)
+        if part < 0:
+            tl.store(out + at, mixed, live[:, None] & (columns < SIZE))
+        else:
+            where = (tl.load(first_parts + tokens) + part) * (KV_HEADS * GROUP) + heads
+            tl.store(parts + where[:, None] * SIZE + columns, mixed, live[:, None] & (columns < SIZE))
+            tl.store(part_weights + where, weight, live)
+
+
+@triton.jit(do_not_specialize_on_alignment=["positions"])
+def _attend_splits(
+    queries, keys, values, out, packed, table, positions, parts, part_weights, slopes, distance_bias, table_stride,
+    arrivals,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr,
+    SCALE: tl.constexpr, SOFTCAP: tl.constexpr, WINDOW: tl.constexpr, CAUSAL: tl.constexpr, REACH: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, MERGED: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    let_next_start(PDL)
+    for job in range(tl.program_id(0), tl.load(packed) * KV_HEADS, tl.num_programs(0)):
+        item, kv_head = packed + 2 + job // KV_HEADS * _ITEM, job % KV_HEADS
+        token, row, start, end = tl.load(item), tl.load(item + 1), tl.load(item + 2), tl.load(item + 3)
+        part, first_part = tl.load(item + 4), tl.load(item + 5)
+        part_count, split_count = tl.load(item + 6), tl.load(item + 7)
+        position = tl.load(positions + token)
+        if CAUSAL:
+            end = tl.minimum(end, position + 1)
+        if WINDOW:
+            start = tl.maximum(start, position - WINDOW + 1)
+        wait(PDL)
+
+        rows, columns = tl.arange(0, ROWS), tl.arange(0, WIDTH)[None, :]
+        heads = kv_head * GROUP + tl.minimum(rows, GROUP - 1)
+        inside = (rows < GROUP)[:, None] & (columns < SIZE)
+        token_start = token.to(tl.int64) * (KV_HEADS * GROUP * SIZE)
+        q = tl.load(queries + token_start + heads[:, None] * SIZE + columns, inside, 0)
+        state = (
+            tl.zeros((ROWS, WIDTH), tl.float32),
+            tl.full((ROWS,), _NOTHING, tl.float32),
+            tl.zeros((ROWS,), tl.float32),
+        )
+        state = _scan(
+            state, q, tl.full((ROWS,), 0, tl.int32) + position, heads, keys + kv_head * SIZE, values + kv_head * SIZE,
+            table + row.to(tl.int64) * table_stride, start, end,
+            slopes, distance_bias, KV_HEADS, SIZE, SCALE, SOFTCAP, 0, False, REACH, KEYS, True,
+        )  # fmt: skip
+        mixed, weight = _normalize(state)
+        if part_count == 1:
+            tl.store(out + token_start + heads[:, None] * SIZE + columns, mixed, inside)
+        else:
+            where = part * (KV_HEADS * GROUP) + heads
+            tl.store(parts + where[:, None] * SIZE + columns, mixed, inside)
+            tl.store(part_weights + where, weight, rows < GROUP)
+            tl.debug_barrier()  # all of this program's stores come before the count that announces them
+            counter = arrivals + token * KV_HEADS + kv_head
+            if tl.atomic_add(counter, 1, sem="acq_rel") == split_count - 1:
+                tl.store(counter, 0)
+                _merge(
+                    out + token_start,
+                    parts,
+                    part_weights,
+                    first_part,
+                    part_count,
+                    kv_head,
+                    KV_HEADS,
+                    GROUP,
+                    SIZE,
+                    WIDTH,
+                    MERGED,
+                )
+    wait(PDL)
+
+
+@triton.jit
+def _scan(
+    state, q, position, heads, keys, values, slots, start, end, slopes, distance_bias,
+    KV_HEADS: tl.constexpr, SIZE: tl.constexpr, SCALE: tl.constexpr, SOFTCAP: tl.constexpr, WINDOW: tl.constexpr,
+    CAUSAL: tl.constexpr, REACH: tl.constexpr, KEYS: tl.constexpr, RAGGED: tl.constexpr,
+):  # fmt: skip
+    """Folds keys start to end - 1 into an online softmax. Unless RAGGED, they are whole blocks in the past."""
+    mixed, top, total = state
+    columns = tl.arange(0, q.shape[1])[None, :]
+    PLAIN: tl.constexpr = SOFTCAP == 0 and slopes is None and distance_bias is None
+    FACTOR: tl.constexpr = SCALE * _LOG2_E if PLAIN else _LOG2_E
+    for first in range(start, end, KEYS):
+        at = first + tl.arange(0, KEYS)
+        # Past the end the last slot is read again: another one may hold NaN, and 0 * NaN is NaN.
+        slot = tl.load(slots + (tl.minimum(at, end - 1) if RAGGED else at))
+        offsets = slot.to(tl.int64)[:, None] * (KV_HEADS * SIZE) + columns
+        if q.shape[1] == SIZE:
+            k, v = tl.load(keys + offsets), tl.load(values + offsets)
+        else:
+            k, v = tl.load(keys + offsets, columns < SIZE, 0), tl.load(values + offsets, columns < SIZE, 0)
+        scores = tl.dot(q, tl.trans(k), input_precision="tf32x3")
+
+        distance = at[None, :] - position[:, None]
+        if not PLAIN:
+            scores *= SCALE
+        if SOFTCAP != 0:  # tanh(x) = 2 sigmoid(2x) - 1
+            scores = SOFTCAP * (2 * tl.sigmoid(scores * (2 / SOFTCAP)) - 1)
+        if slopes is not None:
+            scores += tl.load(slopes + heads)[:, None] * distance
+        if distance_bias is not None:
+            clamped = tl.minimum(tl.maximum(distance, -REACH), REACH)
+            scores += tl.load(distance_bias + heads[:, None] * (2 * REACH + 1) + REACH + clamped)
+        if WINDOW:
+            scores = tl.where(distance > -WINDOW, scores, -float("inf"))
+        if RAGGED:
+            last = tl.minimum(position, end - 1)[:, None] if CAUSAL else end - 1
+            scores = tl.where(at[None, :] <= last, scores, -float("inf"))
+
+        new_top = tl.maximum(top, tl.max(scores, 1) * FACTOR)
+        weights = tl.exp2(scores * FACTOR - new_top[:, None])
+        shrink = tl.exp2(top - new_top)
+        total = total * shrink + tl.sum(weights, 1)
+        mixed = tl.dot(weights.to(v.dtype), v, mixed * shrink[:, None], input_precision="tf32x3")
+        top = new_top
+    return mixed, top, total
+
+
+@triton.jit
+def _normalize(state):
+    """A window can leave a part with no keys: it then weighs nothing."""
+    mixed, top, total = state
+    total = tl.where(total == 0, 1, total)
+    return mixed * (1 / total)[:, None], top + tl.log2(total)
+
+
+@triton.jit
+def _merge(
+    out, parts, part_weights, first_part, part_count, kv_head,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, MERGED: tl.constexpr,
+):  # fmt: skip
+    """Reads MERGED parts at a time, from L2: another multiprocessor wrote them during this launch."""
+    rows, columns = tl.arange(0, triton.next_power_of_2(GROUP)), tl.arange(0, WIDTH)
+    heads = kv_head * GROUP + tl.minimum(rows, GROUP - 1)
+    mixed = tl.zeros((rows.shape[0], WIDTH), tl.float32)
+    top, total = tl.full(rows.shape, _NOTHING, tl.float32), tl.zeros(rows.shape, tl.float32)
+    for first in tl.range(0, part_count, MERGED, num_stages=1):
+        nth = first + tl.arange(0, MERGED)[:, None]
+        where = (first_part + tl.minimum(nth, part_count - 1)) * (KV_HEADS * GROUP) + heads[None, :]
+        logs = tl.load(part_weights + where, cache_modifier=".cg")
+        pieces = tl.load(parts + where[:, :, None] * SIZE + columns, columns < SIZE, 0, cache_modifier=".cg")
+        new_top = tl.maximum(top, tl.max(logs, 0))
+        weights = tl.where(nth < part_count, tl.exp2(logs - new_top[None, :]), 0)
+        shrink = tl.exp2(top - new_top)
+        total = total * shrink + tl.sum(weights, 0)
+        mixed = mixed * shrink[:, None] + tl.sum(pieces * weights[:, :, None], 0)
+        top = new_top
+    inside = (rows < GROUP)[:, None] & (columns < SIZE)[None, :]
+    tl.store(out + heads[:, None] * SIZE + columns[None, :], mixed / total[:, None], inside)

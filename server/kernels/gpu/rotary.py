@@ -1,0 +1,101 @@
+"""Head norms, rotary positions and the store into KV slots, in one pass."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..interface import Norm
+from .launch import let_next_start, run, wait
+
+
+def rotate_and_store(
+    qkv: Tensor,
+    cache: Tensor,
+    positions: Tensor,
+    slots: Tensor,
+    rotary: Tensor | None = None,
+    head_norms: tuple[Norm, Norm] | None = None,
+) -> Tensor:
+    _, _, kv_heads, size = cache.shape
+    heads = qkv.shape[1] // size - 2 * kv_heads
+    queries = qkv.new_empty(len(qkv), heads, size)
+    query_gain, key_gain = (None, None) if head_norms is None else (norm.weight for norm in head_norms)
+    run(
+        _rotate_and_store, (len(qkv), 3), qkv, queries if heads else None, cache[0], cache[1], positions, slots,
+        rotary, query_gain, key_gain, 0.0 if head_norms is None else head_norms[0].eps,
+        HEADS=heads, KV_HEADS=kv_heads, SIZE=size, PAIRS=0 if rotary is None else rotary.shape[1] // 2,
+        num_warps=8 if heads * size > 4096 else 4,
+    )  # fmt: skip
+    return queries
+
+
+@triton.jit(do_not_specialize_on_alignment=["positions", "slots"])
+def _rotate_and_store(
+    qkv, queries, keys, values, positions, slots, rotary, query_gain, key_gain, eps,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAIRS: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """One program each for a token's queries, keys and values."""
+    let_next_start(PDL)
+    token, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    slot = tl.load(slots + token).to(tl.int64)
+    if rotary is not None:
+        rotary += tl.load(positions + token).to(tl.int64) * (2 * PAIRS)
+    qkv += token * ((HEADS + 2 * KV_HEADS) * SIZE)
+    wait(PDL)
+    if slot >= 0:
+        if part == 0:
+            if queries is not None:
+                _move_heads(
+                    qkv, queries + token * (HEADS * SIZE), rotary, query_gain, eps, HEADS, SIZE, PAIRS
+                )
+        elif part == 1:
+            _move_heads(
+                qkv + HEADS * SIZE,
+                keys + slot * (KV_HEADS * SIZE),
+                rotary,
+                key_gain,
+                eps,
+                KV_HEADS,
+                SIZE,
+                PAIRS,
+            )
+        else:
+            source = qkv + (HEADS + KV_HEADS) * SIZE
+            _move_heads(source, values + slot * (KV_HEADS * SIZE), None, None, eps, KV_HEADS, SIZE, 0)
+
+
+@triton.jit
+def _move_heads(
+    source, target, rotary, gain, eps, HEADS: tl.constexpr, SIZE: tl.constexpr, PAIRS: tl.constexpr
+):
+    scale = 1.0
+    if gain is not None:
+        whole, _, _ = _columns(source, None, 1.0, 0, SIZE, HEADS, SIZE)
+        scale = tl.rsqrt(tl.sum(whole * whole, 1) / SIZE + eps)[:, None]
+    if PAIRS > 0:
+        a, at, inside = _columns(source, gain, scale, 0, PAIRS, HEADS, SIZE)
+        b, _, _ = _columns(source, gain, scale, PAIRS, PAIRS, HEADS, SIZE)
+        pairs = tl.arange(0, a.shape[1])[None, :]
+        cos, sin = (
+            tl.load(rotary + pairs, pairs < PAIRS, 0),
+            tl.load(rotary + PAIRS + pairs, pairs < PAIRS, 0),
+        )
+        tl.store(target + at, a * cos - b * sin, inside)
+        tl.store(target + at + PAIRS, b * cos + a * sin, inside)
+    if 2 * PAIRS < SIZE:
+        rest, rest_at, rest_inside = _columns(source, gain, scale, 2 * PAIRS, SIZE - 2 * PAIRS, HEADS, SIZE)
+        tl.store(target + rest_at, rest, rest_inside)
+
+
+@triton.jit
+def _columns(
+    source, gain, scale, FIRST: tl.constexpr, COUNT: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr
+):
+    """COUNT columns of every head, normalized if there is a gain, with their offsets and their mask."""
+    heads = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]
+    columns = tl.arange(0, triton.next_power_of_2(COUNT))[None, :]
+    at, inside = heads * SIZE + FIRST + columns, (heads < HEADS) & (columns < COUNT)
+    x = tl.load(source + at, inside, 0).to(tl.float32)
+    if gain is not None:
+        x *= scale * tl.load(gain + FIRST + columns, columns < COUNT, 0).to(tl.float32)
+    return x, at, inside

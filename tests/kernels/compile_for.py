@@ -1,0 +1,82 @@
+"""Compiles every kernel for a card that is not here: `python compile_for.py 90 [--all-shapes]`."""
+
+import sys
+
+import torch
+import triton
+from slotline.server.kernels import gpu
+from slotline.server.kernels.gpu import launch
+from slotline.server.kernels.interface import DRAW_WORDS, Experts, Heads, Norm, RowState, Scoring
+from triton.backends.compiler import GPUTarget
+
+CARDS = {
+    80: launch.Card(108, 163 << 10, hopper=False),
+    89: launch.Card(128, 99 << 10, hopper=False),
+    90: launch.Card(132, 227 << 10, hopper=True),
+}
+
+
+class AbsentDriver:
+    def __init__(self, capability):
+        self.capability = capability
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.capability, 32)
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def ints(*shape):
+    return empty(*shape, dtype=torch.int32)
+
+
+def attend(heads, scoring, dtype=torch.bfloat16, causal=True):
+    plan = gpu.plan_attention(ints(9), ints(4, 8192), ints(64), heads, causal)
+    queries, cache = empty(64, heads.query, heads.size, dtype=dtype), empty(2, 9, *heads[1:], dtype=dtype)
+    gpu.attend(queries, cache, plan, scoring)
+
+
+def launch_everything(all_shapes):
+    rows = RowState(ints(4, 64), ints(4), ints(4, 32000), empty(4, 32000, dtype=torch.float32), ints(4, 1000))
+    norm = Norm(empty(4096), 1e-5)
+    gpu.feed(ints(4, 8), rows)
+    for count in (1, 16, 64, 128, 256, 8192):
+        gpu.linear(empty(count, 4096), empty(28672, 4096), norm=norm, activation="silu", gated=True)
+        gpu.linear(empty(count, 14336), empty(4096, 14336), residual=empty(count, 4096))
+    rotary, head_norm = empty(9, 128, dtype=torch.float32), Norm(empty(128), 1e-5)
+    gpu.rotate_and_store(
+        empty(2, 6144), empty(2, 9, 8, 128), ints(2), ints(2), rotary, (head_norm, head_norm)
+    )
+    gpu.sample(empty(2, 32000), ints(2, DRAW_WORDS), rows)
+    experts = Experts(empty(128, 1536, 2048), empty(128, 2048, 768), 8, True, "silu")
+    for count in (1, 512, 8192) if all_shapes else (1,):
+        gpu.mix_experts(empty(count, 2048), empty(count, 128), experts, empty(count, 2048))
+    attend(Heads(32, 8, 128), Scoring(0.1))
+    attend(Heads(16, 8, 256), Scoring(0.1, softcap=50.0, window=4096))
+    if all_shapes:
+        attend(Heads(48, 1, 128), Scoring(0.1))
+        attend(Heads(32, 1, 256), Scoring(0.1))
+        attend(Heads(32, 32, 80), Scoring(0.1, slopes=empty(32, dtype=torch.float32)))
+        attend(Heads(6, 6, 64), Scoring(1.0, distance_bias=empty(6, 257, dtype=torch.float32)), causal=False)
+        attend(Heads(32, 8, 128), Scoring(0.1), torch.float32)
+        attend(Heads(16, 8, 256), Scoring(0.1), torch.float32)
+
+
+if __name__ == "__main__":
+    card = CARDS[int(sys.argv[1])]
+    launch.card = lambda: card
+    triton.runtime.driver.set_active(AbsentDriver(int(sys.argv[1])))
+    with launch.recording() as calls:
+        launch_everything("--all-shapes" in sys.argv)
+    for call in dict.fromkeys(calls):
+        compiled = call.compile()
+        print(compiled.name, compiled.metadata.shared, flush=True)
+        assert compiled.metadata.shared <= card.shared_memory, call

@@ -1,0 +1,59 @@
+import os
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+# Of the error's norm, against a float32 twin on the same rounded inputs: a few roundings of the dtype.
+TOLERANCE = {torch.float32: 1e-5, torch.float16: 1.5e-3, torch.bfloat16: 1e-2}
+
+
+@dataclass(frozen=True)
+class Target:
+    device: str
+    dtype: torch.dtype
+
+    def random(self, *shape, scale=1.0):
+        return (torch.randn(shape) * scale).to(self.device, self.dtype)
+
+    def ints(self, values):
+        return torch.as_tensor(values).to(self.device, torch.int32)
+
+    def check(self, actual, expected):
+        """Row by row, so that one wrong token cannot hide among many right ones."""
+        assert actual.shape == expected.shape
+        assert actual.dtype == self.dtype
+        error = (actual.cpu().float() - expected.cpu()).flatten(1).norm(dim=1)
+        assert (error <= TOLERANCE[self.dtype] * expected.cpu().flatten(1).norm(dim=1)).all(), error.max()
+
+
+def exact(tensor):
+    """A float32 copy on the CPU, for a twin."""
+    return None if tensor is None else tensor.to("cpu", torch.float32, copy=True)
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """The Triton kernels: on the GPU if there is one, else interpreted as on a small card."""
+    pytest.importorskip("triton")
+    from slotline.server.kernels import gpu
+    from slotline.server.kernels.gpu import launch
+
+    if os.environ.get("TRITON_INTERPRET"):
+        monkeypatch.setattr(launch, "card", lambda: launch.Card(6, 227 << 10, hopper=False))
+    torch.manual_seed(0)
+    return gpu
+
+
+@pytest.fixture(
+    params=[
+        pytest.param(Target("cpu", torch.float32), id="interpreted-float32"),
+        pytest.param(Target("cpu", torch.float16), id="interpreted-float16"),
+        pytest.param(Target("cuda", torch.bfloat16), id="cuda-bfloat16", marks=pytest.mark.gpu),
+        pytest.param(Target("cuda", torch.float16), id="cuda-float16", marks=pytest.mark.gpu),
+    ]
+)
+def target(request):
+    if request.param.device == "cpu" and not os.environ.get("TRITON_INTERPRET"):
+        pytest.skip("Triton is not in interpreter mode")
+    return request.param

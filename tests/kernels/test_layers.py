@@ -1,0 +1,100 @@
+"""The kernels that work on each token by itself, against their twins."""
+
+import pytest
+import torch
+from slotline.server.kernels import twins
+from slotline.server.kernels.interface import Experts, Norm, RowState
+
+from .conftest import exact
+
+
+def make_norm(target, width, centered=False):
+    norm = Norm(
+        1 + target.random(width, scale=0.3), 1e-2, target.random(width) if centered else None, centered
+    )
+    return norm, Norm(exact(norm.weight), norm.eps, exact(norm.bias), centered)
+
+
+def test_feed_fills_the_table_and_skips_padding(gpu, target):
+    inputs = [[7, -1, -1, 0], [0, 3, 5, 0], [11, 12, 13, -1], [2, 0, 1, 0]]
+    state = RowState(target.ints([[-5] * 6] * 3), target.ints([40, 41, 42]), None, None, None)
+    twin = RowState(state.table.cpu().clone(), state.last_tokens.cpu(), None, None, None)
+    expected = twins.feed(torch.tensor(inputs, dtype=torch.int32)[:, :3], twin)
+    assert gpu.feed(target.ints(inputs), state).tolist()[:3] == expected.tolist() == [7, 40, 41]
+    assert state.table.tolist() == twin.table.tolist()
+
+
+@pytest.mark.parametrize(
+    ("width", "centered", "add"), [(72, False, False), (576, True, False), (4544, False, True)]
+)
+def test_norm(gpu, target, width, centered, add):
+    x, residual = target.random(3, width) + 0.5, target.random(3, width) if add else None
+    norm, twin_norm = make_norm(target, width, centered)
+    expected = twins.norm(exact(x), twin_norm, exact(residual))
+    target.check(gpu.norm(x, norm, residual), expected)
+
+
+LINEARS = {
+    "norm": {"norm": False},
+    "layer-norm-gelu": {"norm": True, "bias": True, "activation": "gelu"},
+    "gated-silu": {"norm": False, "activation": "silu", "gated": True},
+    "gated-gelu-tanh": {"bias": True, "activation": "gelu_tanh", "gated": True},
+    "relu": {"activation": "relu"},
+    "residual": {"bias": True, "residual": True},
+    "out": {"out": True},
+}
+
+
+@pytest.mark.parametrize("kind", LINEARS)
+@pytest.mark.parametrize(("count", "depth"), [(1, 72), (1, 4168), (3, 328), (16, 512), (41, 200), (300, 72)])
+def test_linear(gpu, target, kind, count, depth):
+    options, rows = LINEARS[kind], 38 if target.device == "cpu" else 2 * 1031
+    x, weight = target.random(count, depth), target.random(rows, depth, scale=depth**-0.5)
+    bias = target.random(rows) if "bias" in options else None
+    norm, twin_norm = make_norm(target, depth, options["norm"]) if "norm" in options else (None, None)
+    into = {name: target.random(count, rows) for name in ("residual", "out") if name in options}
+    shared = {"activation": options.get("activation"), "gated": "gated" in options}
+    twin_into = {name: exact(tensor) for name, tensor in into.items()}
+    expected = twins.linear(exact(x), exact(weight), exact(bias), norm=twin_norm, **shared, **twin_into)
+    actual = gpu.linear(x, weight, bias, norm=norm, **shared, **into)
+    target.check(actual, expected)
+    assert all(actual is tensor for tensor in into.values())
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size", "pairs", "normed"),
+    [(3, 3, 64, 32, False), (9, 3, 80, 10, False), (7, 1, 96, 48, True), (32, 1, 128, 64, True),
+     (4, 1, 256, 64, True), (5, 5, 80, 0, False), (0, 3, 64, 0, False)],
+)  # fmt: skip
+def test_rotate_and_store(gpu, target, heads, kv_heads, size, pairs, normed):
+    qkv, cache = target.random(4, (heads + 2 * kv_heads) * size), target.random(2, 9, kv_heads, size)
+    positions, slots = target.ints([5, 0, 2, 0]), target.ints([8, 0, 3, -1])
+    rotary = torch.randn(6, 2 * pairs, device=target.device) if pairs else None
+    norms, twin_norms = (
+        zip(make_norm(target, size), make_norm(target, size), strict=True) if normed else (None, None)
+    )
+    twin_cache = exact(cache)
+    expected = twins.rotate_and_store(
+        exact(qkv)[:3], twin_cache, positions.cpu()[:3], slots.cpu()[:3], exact(rotary), twin_norms
+    )
+    target.check(gpu.rotate_and_store(qkv, cache, positions, slots, rotary, norms)[:3], expected)
+    target.check(cache.flatten(0, 1), twin_cache.flatten(0, 1))
+
+
+@pytest.mark.parametrize(("count", "number", "top_k"), [(1, 6, 2), (37, 5, 3), (140, 3, 2), (9, 40, 4)])
+def test_experts(gpu, target, count, number, top_k):
+    hidden, width = 72, 40
+    gate_up = target.random(number, 2 * width, hidden, scale=hidden**-0.5)
+    down = target.random(number, hidden, width, scale=width**-0.5)
+    x, router, residual = (
+        target.random(count, hidden),
+        target.random(count, number),
+        target.random(count, hidden, scale=0.1),
+    )
+    renormalize = top_k == 2
+    twin = Experts(exact(gate_up), exact(down), top_k, renormalize, "silu")
+    expected = twins.mix_experts(exact(x), exact(router), twin, exact(residual))
+    # One row of NaN stands for a graph's padding.
+    padded = [torch.cat((t, torch.full_like(t[:1], torch.nan))) for t in (x, router, residual)]
+    actual = gpu.mix_experts(*padded[:2], Experts(gate_up, down, top_k, renormalize, "silu"), padded[2])
+    target.check(actual[:count], expected)
