@@ -74,7 +74,10 @@ def _parse(settings: dict[str, Any]) -> PreTrainedConfig:
     model_type = settings["model_type"]
     # The mapping is lazy, and its `get` finds nothing.
     kind = CONFIG_MAPPING[model_type] if model_type in CONFIG_MAPPING else PreTrainedConfig  # noqa: SIM401
-    config: PreTrainedConfig = kind(**copy.deepcopy(settings))
+    arguments = copy.deepcopy(settings)
+    if model_type == "phi3" and (scaling := arguments.get("rope_scaling")) and scaling.get("type") == "su":
+        scaling["type"] = "longrope"  # transformers 5.17 fails on the name in Phi-3's first releases
+    config: PreTrainedConfig = kind(**arguments)
     if "tie_word_embeddings" in settings:  # T5's class overwrites it, which would hide a missing head
         config.tie_word_embeddings = settings["tie_word_embeddings"]
     return config

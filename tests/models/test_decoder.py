@@ -57,11 +57,15 @@ def test_a_mistake_would_fail_even_in_bfloat16(name, mistake):
 
 
 def test_loading_imports_no_model_code_and_no_compiler():
+    folders = [str(tiny(name).folder) for name in ("llama", "t5", "bloom", "gemma3-multimodal")]
+    # transformers 5.17's config classes import the compiler themselves, so it is counted from after opening.
     program = f"""
 import sys
-from tests.models.direct import load
-for folder in {[str(tiny(name).folder) for name in ("llama", "t5", "bloom", "gemma3-multimodal")]}:
-    load(folder)
-print([name for name in ("transformers.modeling_utils", "torch._dynamo") if name in sys.modules])
+from tests.models.direct import Checkpoint, load
+checkpoints = [Checkpoint.open(folder) for folder in {folders}]
+before = set(sys.modules)
+for checkpoint in checkpoints:
+    load(checkpoint)
+print("transformers.modeling_utils" in sys.modules, "torch._dynamo" in set(sys.modules) - before)
 """
-    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "[]"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "False False"

@@ -45,14 +45,17 @@ def test_dynamic_scaling_follows_the_context_length(trained, tmp_path):
 
 @pytest.mark.parametrize(("spelling", "original"), [("longrope", 32), ("su", 32), ("longrope", 128)])
 def test_longrope_follows_the_context_length(spelling, original, tmp_path):
-    folder = with_rotary(
-        tmp_path,
-        "phi3",
-        rope_scaling={"type": spelling} | LONGROPE,
-        partial_rotary_factor=0.75,
-        original_max_position_embeddings=original,
+    ours, theirs = (
+        with_rotary(
+            tmp_path / name,
+            "phi3",
+            rope_scaling={"type": name} | LONGROPE,
+            partial_rotary_factor=0.75,
+            original_max_position_embeddings=original,
+        )
+        for name in (spelling, "longrope")
     )
-    assert_matches(load(folder, max_context=LENGTH), oracle(folder))
+    assert_matches(load(ours, max_context=LENGTH), oracle(theirs))
 
 
 def test_every_spelling_gives_the_same_logits(tmp_path):
