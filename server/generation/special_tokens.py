@@ -9,7 +9,6 @@ import re
 import secrets
 from collections.abc import Iterable
 from itertools import groupby
-from typing import Any
 
 from .tokenizer import Tokenizer
 
@@ -71,7 +70,7 @@ class SpecialTokenGuard:
         import tokenizers
 
         backend = self._tokenizer.backend
-        self._twin: Any = tokenizers.Tokenizer(backend.model)
+        self._twin = tokenizers.Tokenizer(backend.model)
         self._twin.normalizer, self._twin.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
         added = {
             token_id: tokenizers.AddedToken(
@@ -89,7 +88,8 @@ class SpecialTokenGuard:
             for name, token_id in self._ids.items()
             if backend.model.token_to_id(name) is not None and name != self._tokenizer.wrapped.unk_token
         }
-        self._real_ids |= {self._twin.token_to_id(token.content): [real] for real, token in added.items()}
+        twin_ids = {token.content: i for i, token in self._twin.get_added_tokens_decoder().items()}
+        self._real_ids |= {twin_ids[token.content]: [real] for real, token in added.items()}
 
 
 def _any_of(words: Iterable[str]) -> str:

@@ -29,12 +29,10 @@ class Tokenizer:
         self._spellings = {keep: Spellings(self, keep) for keep in (False, True)}
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        ids: list[int]
         if self.backend is None:
-            ids = self.wrapped.encode(text, add_special_tokens=add_special_tokens, verbose=False)
-        else:  # Only the batch calls release the GIL.
-            ids = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
-        return ids
+            return list(self.wrapped.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+        # Only the batch calls release the GIL.
+        return list(self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
 
     def spellings(self, keep_special: bool) -> "Spellings":
         return self._spellings[keep_special]
@@ -61,14 +59,13 @@ class Tokenizer:
         return text.encode()
 
     def _decode(self, ids: list[int], keep_special: bool) -> str:
-        text: str
         if self.backend is None:
             text = self.wrapped.decode(
                 ids, skip_special_tokens=not keep_special, clean_up_tokenization_spaces=False
             )
         else:
             text = self.backend.decode(ids, skip_special_tokens=not keep_special)
-        return text
+        return str(text)
 
 
 class Spellings(dict[int, bytes]):
