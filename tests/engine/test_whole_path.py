@@ -130,7 +130,7 @@ def test_graphs_are_as_accurate_as_transformers(tmp_path, monkeypatch, dtype):
         prompts = [ids(rng, rng.randint(1, 300)) for _ in range(24)]
         streams = [
             server.stream(
-                request_id=f"r{i}", tokens={"ids": prompt}, max_new_tokens=200 if i % 3 else 1000, **FOREVER
+                request_id=f"r{i}", tokens={"ids": prompt}, max_new_tokens=200 if i % 3 else 1500, **FOREVER
             )
             for i, prompt in enumerate(prompts)
         ]
@@ -147,7 +147,7 @@ def test_graphs_are_as_accurate_as_transformers(tmp_path, monkeypatch, dtype):
             zip(prompts + latecomers, responses + [call.result() for call in calls], strict=True)
         )
 
-        # The short answers so far make admission hopeful, and these outgrow the pool.
+        # Admission expects these to stop early, and they outgrow the pool.
         stopping = {"token_ids": [0], "min_new_tokens": 900, "ignore_eos": True}
         paths["preemption"] = run_together(server, [ids(rng, 300) for _ in range(30)], 900, stopping=stopping)
         assert any(response.usage.preemptions for _, response in paths["preemption"])
