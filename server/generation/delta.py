@@ -4,12 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from .query import ToolCall
+
 
 class FinishReason(Enum):
     EOS = auto()
     STOP = auto()
     LENGTH = auto()
     ABORTED = auto()
+    TOOL_CALLS = auto()
 
 
 @dataclass(slots=True)
@@ -57,3 +60,4 @@ class Delta:
     logprobs: Sequence[TokenLogprob] = ()
     prompt_logprobs: Sequence[TokenLogprob] = ()
     finish: Finish | None = None  # set in the last delta
+    tool_calls: Sequence[ToolCall] = ()  # each whole, and once

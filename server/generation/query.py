@@ -16,9 +16,25 @@ class Text:
 
 
 @dataclass(slots=True)
+class Tool:
+    name: str
+    description: str = ""
+    parameters_json_schema: str = ""  # empty: it takes no arguments
+
+
+@dataclass(slots=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments_json: str
+
+
+@dataclass(slots=True)
 class Message:
     role: str
     content: str
+    tool_calls: Sequence[ToolCall] = ()
+    tool_call_id: str = ""
 
 
 @dataclass(slots=True)
@@ -28,10 +44,38 @@ class Chat:
     continue_final_message: bool = False
     allow_special_tokens: bool = False
 
+    tools: Sequence[Tool] = ()
+    require_tool_call: bool = False
+    required_tool: str = ""  # with require_tool_call: the answer is one call, of this tool
+    single_tool_call: bool = False  # an answer's calls after the first are dropped, or never made if required
+
 
 @dataclass(slots=True)
 class Tokens:
     ids: Sequence[int]
+
+
+@dataclass(slots=True)
+class JsonSchema:
+    text: str
+
+
+@dataclass(slots=True)
+class Regex:
+    text: str
+
+
+@dataclass(slots=True)
+class Choices:
+    options: Sequence[str]
+
+
+@dataclass(slots=True)
+class LarkGrammar:
+    text: str
+
+
+Constraint = JsonSchema | Regex | Choices | LarkGrammar
 
 
 @dataclass(slots=True)
@@ -57,6 +101,7 @@ class Query:
     priority: int = 0
     cache_salt: str = ""
     sampling: SamplingChoices = field(default_factory=SamplingChoices)
+    constraint: Constraint | None = None
 
     stop_strings: Sequence[str] = ()
     stop_ids: Sequence[int] = ()

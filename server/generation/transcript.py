@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ..engine.request import Request, Score
-from .delta import Delta, TokenLogprob
+from .delta import Delta, FinishReason, TokenLogprob
 from .detokenizer import Detokenizer
 from .model import ServedModel
 from .query import Query
@@ -64,6 +64,10 @@ class Transcript:
             if final and not (self.stops and self.stops.match):
                 delta.text += self._detokenizer.flush()
         return delta
+
+    def finish_reason(self, reason: FinishReason) -> FinishReason:
+        """Refines the reason why generation ended, once everything has been taken."""
+        return reason
 
     def _decode(self, ids: Sequence[int]) -> str:
         assert self._detokenizer is not None

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ..engine.options import EngineInfo
-from ..engine.request import Request
+from ..engine.request import Constraint, Request
 from . import limits, sampling
 from .errors import CallError, Code, invalid, quote
 from .model import ServedModel
@@ -37,7 +37,9 @@ def check_query(query: Query, model: ServedModel) -> None:
         limits.check_bytes("stopping.strings", len(string.encode()), limits.STOP_STRING_BYTES)
 
 
-def build_request(query: Query, prompt: Sequence[int], model: ServedModel) -> Request:
+def build_request(
+    query: Query, prompt: Sequence[int], model: ServedModel, constraint: Constraint | None = None
+) -> Request:
     info, field = model.info, _INPUT_FIELDS[type(query.input)]
     length = min(len(prompt), query.keep_last_prompt_tokens or len(prompt))
     max_new_tokens = _fit_context(field, length, query.max_new_tokens, info)
@@ -62,6 +64,7 @@ def build_request(query: Query, prompt: Sequence[int], model: ServedModel) -> Re
         top_logprobs=query.top_logprobs,
         priority=query.priority,
         cache_salt=query.cache_salt,
+        constraint=constraint,
     )
 
 
