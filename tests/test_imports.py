@@ -18,6 +18,7 @@ DEPTH = {
     "models": 3,
     "kernels": 4,
     "telemetry": 5,
+    "security": 5,
     "errors": 6,
 }
 WIRE = ("slotline.v1", "google.protobuf", "google.rpc", "grpc", "grpc_status", "grpc_health")
