@@ -37,6 +37,8 @@ class _FinishReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_FinishRe
     """max_new_tokens, or the end of the context."""
     FINISH_REASON_ABORTED: _FinishReason.ValueType  # 4
     """Abort."""
+    FINISH_REASON_TOOL_CALLS: _FinishReason.ValueType  # 5
+    """The model made at least one tool call, and then ended its turn with EOS."""
 
 class FinishReason(_FinishReason, metaclass=_FinishReasonEnumTypeWrapper):
     """Why an answer ended."""
@@ -51,6 +53,8 @@ FINISH_REASON_LENGTH: FinishReason.ValueType  # 3
 """max_new_tokens, or the end of the context."""
 FINISH_REASON_ABORTED: FinishReason.ValueType  # 4
 """Abort."""
+FINISH_REASON_TOOL_CALLS: FinishReason.ValueType  # 5
+"""The model made at least one tool call, and then ended its turn with EOS."""
 Global___FinishReason: _TypeAlias = FinishReason  # noqa: Y015
 
 class _ServerState:
@@ -100,6 +104,7 @@ class GenerateRequest(_message.Message):
     SAMPLING_FIELD_NUMBER: _builtins.int
     STOPPING_FIELD_NUMBER: _builtins.int
     OUTPUT_FIELD_NUMBER: _builtins.int
+    CONSTRAINT_FIELD_NUMBER: _builtins.int
     KEEP_LAST_PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
     CACHE_SALT_FIELD_NUMBER: _builtins.int
@@ -142,6 +147,10 @@ class GenerateRequest(_message.Message):
     def output(self) -> Global___OutputOptions:
         """What the response holds besides text and ids."""
 
+    @_builtins.property
+    def constraint(self) -> Global___Constraint:
+        """A form that the answer must have. Unset: none."""
+
     def __init__(
         self,
         *,
@@ -154,14 +163,15 @@ class GenerateRequest(_message.Message):
         sampling: Global___Sampling | None = ...,
         stopping: Global___Stopping | None = ...,
         output: Global___OutputOptions | None = ...,
+        constraint: Global___Constraint | None = ...,
         keep_last_prompt_tokens: _builtins.int | None = ...,
         priority: _builtins.int = ...,
         cache_salt: _builtins.str = ...,
         add_special_tokens: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_keep_last_prompt_tokens", b"_keep_last_prompt_tokens", "_max_new_tokens", b"_max_new_tokens", "add_special_tokens", b"add_special_tokens", "chat", b"chat", "input", b"input", "keep_last_prompt_tokens", b"keep_last_prompt_tokens", "max_new_tokens", b"max_new_tokens", "output", b"output", "prompt", b"prompt", "sampling", b"sampling", "stopping", b"stopping", "tokens", b"tokens"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_keep_last_prompt_tokens", b"_keep_last_prompt_tokens", "_max_new_tokens", b"_max_new_tokens", "add_special_tokens", b"add_special_tokens", "chat", b"chat", "constraint", b"constraint", "input", b"input", "keep_last_prompt_tokens", b"keep_last_prompt_tokens", "max_new_tokens", b"max_new_tokens", "output", b"output", "prompt", b"prompt", "sampling", b"sampling", "stopping", b"stopping", "tokens", b"tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_keep_last_prompt_tokens", b"_keep_last_prompt_tokens", "_max_new_tokens", b"_max_new_tokens", "add_special_tokens", b"add_special_tokens", "cache_salt", b"cache_salt", "chat", b"chat", "input", b"input", "keep_last_prompt_tokens", b"keep_last_prompt_tokens", "max_new_tokens", b"max_new_tokens", "model", b"model", "output", b"output", "priority", b"priority", "prompt", b"prompt", "request_id", b"request_id", "sampling", b"sampling", "stopping", b"stopping", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_keep_last_prompt_tokens", b"_keep_last_prompt_tokens", "_max_new_tokens", b"_max_new_tokens", "add_special_tokens", b"add_special_tokens", "cache_salt", b"cache_salt", "chat", b"chat", "constraint", b"constraint", "input", b"input", "keep_last_prompt_tokens", b"keep_last_prompt_tokens", "max_new_tokens", b"max_new_tokens", "model", b"model", "output", b"output", "priority", b"priority", "prompt", b"prompt", "request_id", b"request_id", "sampling", b"sampling", "stopping", b"stopping", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__add_special_tokens: _TypeAlias = _typing.Literal["add_special_tokens"]  # noqa: Y015
     _WhichOneofArgType__add_special_tokens: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens"]  # noqa: Y015
@@ -213,18 +223,36 @@ class Chat(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     MESSAGES_FIELD_NUMBER: _builtins.int
+    TOOLS_FIELD_NUMBER: _builtins.int
     TEMPLATE_ARGUMENTS_FIELD_NUMBER: _builtins.int
     CONTINUE_FINAL_MESSAGE_FIELD_NUMBER: _builtins.int
     ALLOW_SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
+    REQUIRE_TOOL_CALL_FIELD_NUMBER: _builtins.int
     continue_final_message: _builtins.bool
     """Continues the last message, where the default starts a new assistant turn."""
     allow_special_tokens: _builtins.bool
     """By default, text that spells a special token in a `user` or `tool` message stays text, so that
     an end user cannot forge a turn. True lets it become the token.
     """
+    require_tool_call: _builtins.bool
+    """True: the answer is only calls, one or more, whose arguments satisfy their tools' schemas. This
+    is a constraint, and has Constraint's guarantee and errors. Default: the model chooses, and
+    arguments are not checked against schemas.
+
+    INVALID_ARGUMENT: without `tools`, or with `constraint` or `continue_final_message`.
+    """
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___ChatMessage]:
         """At least one, oldest first."""
+
+    @_builtins.property
+    def tools(self) -> _containers.RepeatedCompositeFieldContainer[Global___Tool]:
+        """Up to 128 functions that the model may call, 256 KiB in all. The template describes them to the
+        model, and calls come back in GenerateResponse.tool_calls.
+
+        INVALID_ARGUMENT: the template ignores tools, or writes calls in none of the Hermes/Qwen,
+          Llama 3 and Mistral formats.
+        """
 
     @_builtins.property
     def template_arguments(self) -> _struct_pb2.Struct:
@@ -234,13 +262,15 @@ class Chat(_message.Message):
         self,
         *,
         messages: _abc.Iterable[Global___ChatMessage] | None = ...,
+        tools: _abc.Iterable[Global___Tool] | None = ...,
         template_arguments: _struct_pb2.Struct | None = ...,
         continue_final_message: _builtins.bool = ...,
         allow_special_tokens: _builtins.bool = ...,
+        require_tool_call: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["template_arguments", b"template_arguments"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_special_tokens", b"allow_special_tokens", "continue_final_message", b"continue_final_message", "messages", b"messages", "template_arguments", b"template_arguments"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_special_tokens", b"allow_special_tokens", "continue_final_message", b"continue_final_message", "messages", b"messages", "require_tool_call", b"require_tool_call", "template_arguments", b"template_arguments", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -254,23 +284,96 @@ class ChatMessage(_message.Message):
 
     ROLE_FIELD_NUMBER: _builtins.int
     CONTENT_FIELD_NUMBER: _builtins.int
+    TOOL_CALLS_FIELD_NUMBER: _builtins.int
+    TOOL_CALL_ID_FIELD_NUMBER: _builtins.int
     role: _builtins.str
     """`system`, `user`, `assistant`, `tool`, or another role that the template knows."""
     content: _builtins.str
     """The turn's text."""
+    tool_call_id: _builtins.str
+    """In a `tool` message, whose content is a call's result: that call's id. Some templates need it."""
+    @_builtins.property
+    def tool_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolCall]:
+        """In an `assistant` message: the calls that it made, as the server returned them.
+
+        INVALID_ARGUMENT: in another role's message, or if the template would leave them out.
+        """
+
     def __init__(
         self,
         *,
         role: _builtins.str = ...,
         content: _builtins.str = ...,
+        tool_calls: _abc.Iterable[Global___ToolCall] | None = ...,
+        tool_call_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "role", b"role"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "role", b"role", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ChatMessage: _TypeAlias = ChatMessage  # noqa: Y015
+
+@_typing.final
+class Tool(_message.Message):
+    """A function that the model may call. The caller runs it; the server never does."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    DESCRIPTION_FIELD_NUMBER: _builtins.int
+    PARAMETERS_JSON_SCHEMA_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """1 to 128 ASCII letters, digits and `_.:/-`, and unique in the chat."""
+    description: _builtins.str
+    """Tells the model what it does, and when to call it."""
+    parameters_json_schema: _builtins.str
+    """A JSON Schema for the object of its arguments, as JSON text. Empty: it takes none."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        description: _builtins.str = ...,
+        parameters_json_schema: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "name", b"name", "parameters_json_schema", b"parameters_json_schema"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Tool: _TypeAlias = Tool  # noqa: Y015
+
+@_typing.final
+class ToolCall(_message.Message):
+    """One call of a tool."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    ARGUMENTS_JSON_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    """Made by the server, at random: nine letters and digits. In a request, up to 256 bytes."""
+    name: _builtins.str
+    """In a response, always the name of one of the request's tools."""
+    arguments_json: _builtins.str
+    """A JSON object. In a request, empty means `{}`."""
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        name: _builtins.str = ...,
+        arguments_json: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments_json", b"arguments_json", "id", b"id", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ToolCall: _TypeAlias = ToolCall  # noqa: Y015
 
 @_typing.final
 class Sampling(_message.Message):
@@ -461,6 +564,80 @@ class OutputOptions(_message.Message):
 Global___OutputOptions: _TypeAlias = OutputOptions  # noqa: Y015
 
 @_typing.final
+class Constraint(_message.Message):
+    """Only tokens that keep the answer within this form can be chosen. At any temperature, an answer
+    that ends with FINISH_REASON_EOS satisfies it. One that is cut short by max_new_tokens, Abort or
+    one of Stopping's strings or ids may be only the start of such an answer. The model is not shown
+    the constraint, so describe the form in the prompt too. With `chat.tools`, the answer is either
+    tool calls or text in this form.
+
+    INVALID_ARGUMENT: no kind is set; it is over 256 KiB, malformed, unsupported, unsatisfiable or too
+      complex, and the message says which; or the request has `min_new_tokens` or `ignore_eos`.
+    FAILED_PRECONDITION: the server has no tokenizer, or the model has no EOS id.
+    INTERNAL: a grammar that compiled proved too complex in the middle of the answer.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    JSON_SCHEMA_FIELD_NUMBER: _builtins.int
+    REGEX_FIELD_NUMBER: _builtins.int
+    CHOICES_FIELD_NUMBER: _builtins.int
+    LARK_GRAMMAR_FIELD_NUMBER: _builtins.int
+    json_schema: _builtins.str
+    """A JSON Schema, as JSON text. The answer is compact, with no free whitespace, and has its
+    properties in the schema's order. A keyword that cannot be enforced is refused, not ignored.
+    """
+    regex: _builtins.str
+    """A regular expression in the syntax of Rust's regex crate: no look-around or backreferences."""
+    lark_grammar: _builtins.str
+    """A context-free grammar in llguidance's dialect of Lark, with a rule named `start`."""
+    @_builtins.property
+    def choices(self) -> Global___Choices:
+        """One of several texts."""
+
+    def __init__(
+        self,
+        *,
+        json_schema: _builtins.str = ...,
+        regex: _builtins.str = ...,
+        choices: Global___Choices | None = ...,
+        lark_grammar: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "json_schema", b"json_schema", "kind", b"kind", "lark_grammar", b"lark_grammar", "regex", b"regex"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "json_schema", b"json_schema", "kind", b"kind", "lark_grammar", b"lark_grammar", "regex", b"regex"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["json_schema", "regex", "choices", "lark_grammar"]  # noqa: Y015
+    _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
+
+Global___Constraint: _TypeAlias = Constraint  # noqa: Y015
+
+@_typing.final
+class Choices(_message.Message):
+    """Texts of which the answer is exactly one."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OPTIONS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def options(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """1 to 4,096 of them."""
+
+    def __init__(
+        self,
+        *,
+        options: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["options", b"options"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Choices: _TypeAlias = Choices  # noqa: Y015
+
+@_typing.final
 class GenerateResponse(_message.Message):
     """An answer. In a stream, each message holds only what is new."""
 
@@ -471,6 +648,7 @@ class GenerateResponse(_message.Message):
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
+    TOOL_CALLS_FIELD_NUMBER: _builtins.int
     FINISH_REASON_FIELD_NUMBER: _builtins.int
     STOP_STRING_FIELD_NUMBER: _builtins.int
     USAGE_FIELD_NUMBER: _builtins.int
@@ -504,6 +682,12 @@ class GenerateResponse(_message.Message):
         """If asked for: one per prompt token after the first."""
 
     @_builtins.property
+    def tool_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolCall]:
+        """Calls of `chat.tools`. Each arrives whole, once, and its markup is left out of `text`, though not
+        out of token_ids. A call that is malformed, cut short or of an unknown tool stays in `text`.
+        """
+
+    @_builtins.property
     def usage(self) -> Global___Usage:
         """Token counts."""
 
@@ -519,6 +703,7 @@ class GenerateResponse(_message.Message):
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
         logprobs: _abc.Iterable[Global___TokenLogprob] | None = ...,
         prompt_logprobs: _abc.Iterable[Global___TokenLogprob] | None = ...,
+        tool_calls: _abc.Iterable[Global___ToolCall] | None = ...,
         finish_reason: Global___FinishReason.ValueType = ...,
         stop_string: _builtins.str = ...,
         usage: Global___Usage | None = ...,
@@ -528,7 +713,7 @@ class GenerateResponse(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "seed", b"seed", "timing", b"timing", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "model", b"model", "prompt_logprobs", b"prompt_logprobs", "request_id", b"request_id", "seed", b"seed", "stop_string", b"stop_string", "text", b"text", "timing", b"timing", "token_ids", b"token_ids", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "model", b"model", "prompt_logprobs", b"prompt_logprobs", "request_id", b"request_id", "seed", b"seed", "stop_string", b"stop_string", "text", b"text", "timing", b"timing", "token_ids", b"token_ids", "tool_calls", b"tool_calls", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
     _WhichOneofArgType__seed: _TypeAlias = _typing.Literal["_seed", b"_seed"]  # noqa: Y015

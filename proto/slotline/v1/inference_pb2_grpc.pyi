@@ -46,10 +46,11 @@ class InferenceServiceStub:
     as fast as Abort does.
 
     INVALID_ARGUMENT: a bad field, a prompt of no tokens, or prompt + max_new_tokens over the
-      context length.
+      context length; a constraint that does not compile; tools that the template cannot take.
     NOT_FOUND: `model` is not served here.
     ALREADY_EXISTS: `request_id` is live. The first request is unharmed.
-    FAILED_PRECONDITION: `chat` without a chat template, or text without a tokenizer.
+    FAILED_PRECONDITION: `chat` without a chat template, or text or a constraint without a
+      tokenizer.
     RESOURCE_EXHAUSTED: the queue is full; `grpc-retry-pushback-ms` says when to retry.
     DEADLINE_EXCEEDED: the deadline passed. A request that expires in the queue never runs.
     UNAVAILABLE: the server is loading, draining or failed. Try another replica.
@@ -94,10 +95,11 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
     as fast as Abort does.
 
     INVALID_ARGUMENT: a bad field, a prompt of no tokens, or prompt + max_new_tokens over the
-      context length.
+      context length; a constraint that does not compile; tools that the template cannot take.
     NOT_FOUND: `model` is not served here.
     ALREADY_EXISTS: `request_id` is live. The first request is unharmed.
-    FAILED_PRECONDITION: `chat` without a chat template, or text without a tokenizer.
+    FAILED_PRECONDITION: `chat` without a chat template, or text or a constraint without a
+      tokenizer.
     RESOURCE_EXHAUSTED: the queue is full; `grpc-retry-pushback-ms` says when to retry.
     DEADLINE_EXCEEDED: the deadline passed. A request that expires in the queue never runs.
     UNAVAILABLE: the server is loading, draining or failed. Try another replica.
@@ -145,10 +147,11 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
         as fast as Abort does.
 
         INVALID_ARGUMENT: a bad field, a prompt of no tokens, or prompt + max_new_tokens over the
-          context length.
+          context length; a constraint that does not compile; tools that the template cannot take.
         NOT_FOUND: `model` is not served here.
         ALREADY_EXISTS: `request_id` is live. The first request is unharmed.
-        FAILED_PRECONDITION: `chat` without a chat template, or text without a tokenizer.
+        FAILED_PRECONDITION: `chat` without a chat template, or text or a constraint without a
+          tokenizer.
         RESOURCE_EXHAUSTED: the queue is full; `grpc-retry-pushback-ms` says when to retry.
         DEADLINE_EXCEEDED: the deadline passed. A request that expires in the queue never runs.
         UNAVAILABLE: the server is loading, draining or failed. Try another replica.
