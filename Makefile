@@ -1,5 +1,5 @@
 # Every target builds .venv when it needs to. `make TARGET PYTHON=python` uses that interpreter's own
-# packages instead, installs nothing and needs no network.
+# packages instead, and installs none.
 
 BASE_PYTHON ?= python3
 PROTOS := $(wildcard proto/slotline/v1/*.proto)
@@ -17,7 +17,9 @@ SCRIPTS = $(shell $(PYTHON) -c "import sysconfig; print(sysconfig.get_path('scri
 PROTOC = PATH="$(SCRIPTS):$$PATH" $(PYTHON) -m grpc_tools.protoc -I proto $(PROTOS) \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1)
 
-.PHONY: help install run test test-gpu lint stubs build/path
+NODE_MODULES := $(addsuffix /node_modules/.package-lock.json,examples/node tests/interop)
+
+.PHONY: help install run test test-interop test-gpu soak bench lint stubs build/path
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /make \1: /p' Makefile
@@ -27,12 +29,23 @@ install: $(READY) ## Build .venv, with the versions in constraints.txt
 run: $(READY) ## Serve a model: [MODEL=name or folder] [ARGS="flags"]
 	$(PYTHON) -m slotline.server serve $(if $(MODEL),"$(MODEL)") $(ARGS)
 
-test: $(READY) ## Run the tests that need no GPU: [ARGS="pytest arguments"]
-	$(PYTHON) -m pytest -m "not gpu" $(ARGS)
+# The workers share the cores, so torch's idle threads must sleep and not spin.
+test: $(READY) ## Run the tests that need only Python: [ARGS="pytest arguments"]
+	OMP_WAIT_POLICY=PASSIVE $(PYTHON) -m pytest -m "not gpu and not interop" \
+		-n auto --maxprocesses 4 --dist loadfile $(ARGS)
+
+test-interop: $(READY) $(NODE_MODULES) ## Run the tests that need the programs in .ci/install
+	OMP_WAIT_POLICY=PASSIVE $(PYTHON) -m pytest -m interop tests/interop $(ARGS)
 
 test-gpu: $(READY) ## Run the tests that need a GPU, and fail if there is none
 	@$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch finds no CUDA device')"
 	$(PYTHON) -m pytest -m gpu $(ARGS)
+
+soak: $(READY) ## Put a server through 20,000 rough calls: [ARGS="--calls N --seed N"]
+	$(PYTHON) -m tests.soak $(ARGS)
+
+bench: $(READY) ## Measure the table of docs/performance.md on a GPU
+	$(PYTHON) benchmarks/table.py $(ARGS)
 
 lint: $(READY) ## Check style, types, the contract, its stubs and the import direction
 	$(PYTHON) -m ruff check .
@@ -52,6 +65,9 @@ stubs: $(READY) ## Regenerate the Python stubs from the .proto files
 	test -x .venv/bin/pip || $(BASE_PYTHON) -m venv .venv
 	.venv/bin/python -m pip install --constraint constraints.txt --editable ".[dev]"
 	touch $@
+
+%/node_modules/.package-lock.json: %/package-lock.json
+	cd $* && npm ci --ignore-scripts
 
 # The checkout under its import names, with the metadata that the server reads its version from.
 build/path:

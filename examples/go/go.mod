@@ -1,0 +1,3 @@
+module slotline
+
+go 1.19
