@@ -8,6 +8,7 @@ import typer
 from slotline.client.commands import commands
 
 from .engine.options import EngineOptions
+from .security import Tls
 from .settings import Settings
 
 app = typer.Typer(
@@ -25,6 +26,11 @@ class Dtype(StrEnum):
     float16 = "float16"
 
 
+class LogFormat(StrEnum):
+    text = "text"
+    json = "json"
+
+
 def _flag(name: str, metavar: str | None, text: str, **checks: Any) -> Any:
     variable = "SLOTLINE_" + name.upper().replace("-", "_")
     return typer.Option(f"--{name}", metavar=metavar, help=text, envvar=variable, **checks)
@@ -38,6 +44,9 @@ def serve(
     listen: Annotated[
         str, _flag("listen", "HOST:PORT", "The gRPC address, or unix:PATH. Port 0 takes a free one.")
     ] = Settings.listen,
+    http: Annotated[
+        str | None, _flag("http", "HOST:PORT", "Also serves metrics, probes and the HTTP routes there.")
+    ] = None,
     device: Annotated[str, _flag("device", "DEVICE", "auto, cpu, cuda or cuda:N.")] = "auto",
     dtype: Annotated[Dtype, _flag("dtype", "DTYPE", "auto, float32, bfloat16 or float16.")] = Dtype.auto,
     kv_slots: Annotated[
@@ -52,6 +61,9 @@ def serve(
     max_running: Annotated[
         int | None, _flag("max-running", "N", "The most requests that run at once.", min=1)
     ] = None,
+    max_waiting: Annotated[
+        int, _flag("max-waiting", "N", "The most requests that wait to start. More are refused.", min=1)
+    ] = Settings.max_waiting,
     step_tokens: Annotated[
         int | None, _flag("step-tokens", "N", "The most tokens that one step computes.", min=1)
     ] = None,
@@ -74,15 +86,29 @@ def serve(
     random_weights: Annotated[
         bool, _flag("random-weights", None, "For benchmarks: needs only config.json.")
     ] = False,
+    tls_cert: Annotated[
+        Path | None, _flag("tls-cert", "FILE", "Serves over TLS, with this PEM certificate chain.")
+    ] = None,
+    tls_key: Annotated[Path | None, _flag("tls-key", "FILE", "The certificate's private key.")] = None,
+    tls_client_ca: Annotated[
+        Path | None, _flag("tls-client-ca", "FILE", "Admits only clients with a certificate from this CA.")
+    ] = None,
+    api_key_file: Annotated[
+        Path | None, _flag("api-key-file", "FILE", "Admits only calls with one of its keys, one a line.")
+    ] = None,
     drain_seconds: Annotated[
         float, _flag("drain-seconds", "S", "How long live calls may run after SIGTERM or Ctrl-C.", min=0)
     ] = Settings.drain_seconds,
+    log_format: Annotated[LogFormat, _flag("log-format", "FORMAT", "text or json.")] = LogFormat.text,
 ) -> None:
     """Serve a model over gRPC."""
     if memory_fraction is not None and not 0 < memory_fraction <= 1:
         raise typer.BadParameter("it must be above 0 and at most 1.", param_hint="--memory-fraction")
     if memory_fraction is not None and kv_slots is not None:
         raise typer.BadParameter("--kv-slots sizes the pool too: give one.", param_hint="--memory-fraction")
+    tls = Tls(tls_cert, tls_key, tls_client_ca) if tls_cert and tls_key else None
+    if tls is None and (tls_cert or tls_key or tls_client_ca):
+        raise typer.BadParameter("TLS needs both of them.", param_hint="--tls-cert and --tls-key")
     engine = EngineOptions(
         device=device,
         dtype=dtype.value,
@@ -102,6 +128,11 @@ def serve(
         served_name=served_name,
         trust_remote_code=trust_remote_code,
         listen=listen,
+        http=http,
+        max_waiting=max_waiting,
+        tls=tls,
+        api_key_file=api_key_file,
+        log_format=log_format.value,
         drain_seconds=drain_seconds,
         engine=engine,
     )

@@ -10,7 +10,9 @@ from .generation.errors import CallError
 from .generation.generator import Generator, State
 from .loading import load
 from .rpc.listener import Listener
+from .security import Security, read_keys
 from .settings import Settings
+from .watchdog import Watchdog
 
 if TYPE_CHECKING:
     from .engine.engine import Engine
@@ -23,9 +25,12 @@ class Server:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.generator = Generator(settings.name)
+        self.generator = Generator(settings.name, settings.max_waiting)
         self.address = ""  # once it listens
+        self.http_address = ""
         self.engine: Engine | None = None  # once it is loaded
+        self._closers: list[Callable[[], Awaitable[None]]] = []  # of the listeners that have started
+        self._watching: asyncio.Task[None] | None = None
         self._stopping = asyncio.Event()
         self._hurrying = asyncio.Event()
         self.generator.watchers.append(self._on_state)
@@ -36,25 +41,46 @@ class Server:
 
     async def run(self, on_ready: Callable[[], None]) -> None:
         """Returns once it has been stopped, or its generator has failed. Raises StartupError."""
-        listener = Listener(self.generator)
-        self.address = await listener.start(self.settings.listen)
-        log.info("Listening on %s, and loading %s", self.address, self.settings.model)
         try:
+            await self._listen()
             if await _unless(self._stopping, self._start_engine()):
                 on_ready()
                 await self._stopping.wait()
             await self._drain()
         finally:
+            if self._watching is not None:
+                self._watching.cancel()
             self.generator.end_calls()
-            await listener.stop()
+            await asyncio.gather(*(close() for close in self._closers))
+            await self.generator.telemetry.stop()
             # A failed engine's thread may be stuck on the device, and would never be joined.
             if self.engine is not None and self.generator.state is not State.FAILED:
                 await asyncio.to_thread(self.engine.stop)
 
+    async def _listen(self) -> None:
+        settings, generator = self.settings, self.generator
+        if settings.tls is not None:
+            settings.tls.context()  # to check its files
+        security = Security(settings.tls, read_keys(settings.api_key_file) if settings.api_key_file else ())
+        await generator.telemetry.start(generator.levels, settings.http is not None, settings.log_format)
+        if settings.http is not None:
+            from .rest.listener import HttpListener  # FastAPI takes half a second
+
+            http = HttpListener(generator, security)
+            self.http_address = await http.start(settings.http)
+            self._closers.append(http.stop)
+            log.info("HTTP on %s", self.http_address)
+        listener = Listener(generator, security)
+        self.address = await listener.start(settings.listen)
+        self._closers.append(listener.stop)
+        log.info("Listening on %s, and loading %s", self.address, settings.model)
+
     async def _start_engine(self) -> None:
-        self.engine, model = await load(self.settings)
+        engine, model = await load(self.settings)
+        self.engine, watchdog = engine, Watchdog()
+        self._watching = asyncio.create_task(watchdog.watch(lambda: engine.busy_since, self.generator.fail))
         try:
-            await self.generator.attach(self.engine, model)
+            watchdog.calibrate(await self.generator.attach(engine, model), engine.info.step_tokens)
         except CallError as error:
             cause = self.generator.detail if self.generator.state is State.FAILED else error
             raise StartupError(f"The model loaded, but cannot generate: {cause}") from error

@@ -18,18 +18,20 @@ from .errors import StartupError
 from .generation.generator import State
 from .lifecycle import Server
 from .settings import Settings
+from .telemetry import logs
 
 log = logging.getLogger(__name__)
+
+_UNJOINABLE = ("loader", "scheduler", "last metrics")
 
 
 def run(settings: Settings) -> int:
     """Returns the exit code."""
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("slotline").setLevel(logging.INFO)
+    logs.configure(settings.log_format)
     gc.set_threshold(10_000)  # Nearly all garbage here is freed by its reference count.
     code = uvloop.run(_serve(settings))
-    if code or any(thread.name in ("loader", "scheduler") for thread in threading.enumerate()):
-        # A thread may be deep in torch, where the interpreter's own shutdown would hang or crash.
+    if code or any(thread.name in _UNJOINABLE for thread in threading.enumerate()):
+        # A thread may be deep in torch or grpc, where the interpreter's own shutdown would hang or crash.
         sys.stdout.flush()
         logging.shutdown()
         os._exit(code)
@@ -76,4 +78,10 @@ def _example(server: Server) -> str:
         request = {"tokens": {"ids": [1, 2, 3]}}
     request["max_new_tokens"] = min(64, model.info.context_length // 2)
     method = "slotline.v1.InferenceService/GenerateStream"
-    return shlex.join(["grpcurl", "-plaintext", "-d", json.dumps(request), server.address, method])
+    tls = server.settings.tls
+    flags = ["-plaintext"] if tls is None else ["-cacert", "CA_FILE"]
+    if tls is not None and tls.client_ca is not None:
+        flags += ["-cert", "CERT_FILE", "-key", "KEY_FILE"]
+    if server.settings.api_key_file is not None:
+        flags += ["-H", "authorization: Bearer KEY"]
+    return shlex.join(["grpcurl", *flags, "-d", json.dumps(request), server.address, method])

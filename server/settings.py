@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from .engine.options import EngineOptions
+from .security import Tls
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,11 @@ class Settings:
     served_name: str | None = None
     trust_remote_code: bool = False
     listen: str = "127.0.0.1:50051"
+    http: str | None = None
+    max_waiting: int = 2048
+    tls: Tls | None = None
+    api_key_file: Path | None = None
+    log_format: str = "text"
     drain_seconds: float = 25.0  # within Kubernetes' default grace period of 30
     engine: EngineOptions = field(default_factory=EngineOptions)
 

@@ -122,6 +122,7 @@ class LocalServer(Connection):
 
     def __init__(self, server, finished):
         super().__init__(server.address)
+        self.http = server.http_address
         self.server = server
         self.finished = finished
 
@@ -155,6 +156,8 @@ class ServerProcess(Connection):
         self.process = process
         self._log_file = log_file
         super().__init__(self.wait_for_log(r"Listening on (\S+),")[1])
+        http = re.search(r'HTTP on ([^\s"]+)', self.log)
+        self.http = http[1] if http else ""
 
     @property
     def log(self):

@@ -1,16 +1,21 @@
 """One generation call, from its arrival to its last delta. Reports fill it, and its transport reads it."""
 
 import asyncio
+import sys
 import time
 from collections.abc import Callable
 
 from ..engine.request import Ending, Outcome, Request, Score
+from ..telemetry.record import Generation
 from .delta import Delta, Finish, FinishReason, Timing, Usage
 from .errors import CallError, Code
 from .model import ServedModel
 from .pacer import Pacer
-from .query import Query
+from .query import Chat, Query
 from .transcript import Transcript
+
+# How far a stream's reader may fall behind, in tokens. Each logprob that comes with one counts as another.
+STREAM_BUFFER = 65_536
 
 
 class Call:
@@ -29,11 +34,16 @@ class Call:
         self.ended: asyncio.Future[int] = self._loop.create_future()
         self.reason: FinishReason | None = None  # once it has ended, unless with an error
         self.aborting = False
+        self.aborted_at: float | None = None  # its age when its caller aborted it, or left
         self._arrived = time.monotonic()
+        self._submitted_at: float | None = None
+        self._preempted_at: list[float] = []
         self._pacer = pacer
         self._abort = abort
         self._error: CallError | None = None
         self._stopped = False  # by a stop string, while the engine runs ahead
+        self._overflowed = False
+        self._mark = 1  # the next count of tokens that needs a look: the first, then one too many unread
         self._needs_turn = False  # whether the next token must queue it in the pacer
         self._due = False
         self._reader: asyncio.Future[None] | None = None
@@ -41,6 +51,7 @@ class Call:
 
     def begin(self, query: Query, request: Request, model: ServedModel) -> None:
         self.request = request
+        self._submitted_at = self._age()
         self.usage.prompt_tokens = len(request.prompt)
         self._transcript = Transcript(query, request, model)
         self._eos_ids = frozenset() if query.ignore_eos else model.eos_ids
@@ -50,6 +61,8 @@ class Call:
         if self.aborting or self.ended.done():
             return
         self.aborting = True
+        if not self._stopped:
+            self.aborted_at = self._age()
         if self.request is None:
             self.end(Ending(Outcome.ABORTED, freed_slots=0))
         else:
@@ -61,6 +74,10 @@ class Call:
         if self.timing.queued is None:  # After a preemption, it finds its own tokens in the cache.
             self.timing.queued = self._age()
             self.usage.cached_prompt_tokens = cached_tokens
+
+    def preempt(self) -> None:
+        self.usage.preemptions += 1
+        self._preempted_at.append(self._age())
 
     def add_prompt_scores(self, scores: list[Score]) -> None:
         self._transcript.prompt_scores += scores
@@ -75,18 +92,28 @@ class Call:
             assert self._pacer is not None
             self._needs_turn = False
             self._pacer.queue.append(self._wake)
-        elif self.timing.first_token is None:
-            self.timing.first_token = self._age()
-            if self._pacer is not None:
-                self._wake()
+        elif len(transcript.ids) >= self._mark:
+            self._reach_mark()
         if transcript.stops is not None and transcript.scan(token):
             self._stopped = True
             self.abort()
 
+    def _reach_mark(self) -> None:
+        assert self.request is not None
+        if self.timing.first_token is not None:
+            self._overflowed = True
+            self.abort()
+            return
+        self.timing.first_token = self._age()
+        if self._pacer is None:
+            self._mark = sys.maxsize
+        else:
+            self._mark += STREAM_BUFFER // (2 + self.request.top_logprobs if self.request.logprobs else 1)
+            self._wake()
+
     def add_score(self, score: Score) -> None:
-        self._transcript.scores.append(
-            score
-        )  # Any that follow a stop string have no id, and are never taken.
+        # Any that follow a stop string have no id, and are never taken.
+        self._transcript.scores.append(score)
 
     def end(self, ending: Ending) -> None:
         ids = self._transcript.ids if self.request else []
@@ -96,6 +123,9 @@ class Call:
             self.reason = FinishReason.EOS if ids[-1] in self._eos_ids else FinishReason.STOP
         elif ending.outcome is Outcome.FAILED:
             self._error = CallError(Code.INTERNAL, f"generation failed: {ending.error[:300]}")
+        elif ending.outcome is Outcome.ABORTED and self._overflowed:
+            problem = f"the reader fell behind by more than the stream's buffer of {STREAM_BUFFER} tokens"
+            self._error = CallError(Code.RESOURCE_EXHAUSTED, f"{problem} and logprobs: read faster")
         else:
             self.reason = FinishReason.ABORTED if ending.outcome is Outcome.ABORTED else FinishReason.LENGTH
         self._conclude(ending.freed_slots)
@@ -128,6 +158,7 @@ class Call:
 
         ended = self.ended.done()
         delta = self._transcript.take(ended) if self.request else Delta()
+        self._mark += len(delta.token_ids)
         if self.request and self._transcript.has_news:
             await asyncio.sleep(0)  # A backlog of logprobs: let other calls have a turn.
         elif ended:
@@ -142,9 +173,33 @@ class Call:
         assert self.reason is not None
         if self.request is None:
             return Finish(self.reason, "", self.usage, self.timing, seed=None)
+        self.reason = self._transcript.finish_reason(self.reason)
         stops, sampling = self._transcript.stops, self.request.sampling
         seed = sampling.seed if sampling.temperature else None
         return Finish(self.reason, stops.match if stops else "", self.usage, self.timing, seed)
+
+    def summary(self, query: Query) -> Generation | None:
+        """For telemetry, once its transport leaves. None if it was refused or left before it was queued."""
+        if self.request is None and not self._finished:
+            return None
+        return Generation(
+            request_id=self.id,
+            operation="chat" if isinstance(query.input, Chat) else "text_completion",
+            finish_reason=self.reason.name.lower() if self.reason and self._finished else "",
+            error=self._error.code.name if self._error else "",
+            arrived=self._arrived,
+            submitted=self._submitted_at,
+            admitted=self.timing.queued,
+            first_token=self.timing.first_token,
+            total=self._age() if self.timing.total is None else self.timing.total,
+            preempted=self._preempted_at,
+            aborted=self.aborted_at,
+            prompt_tokens=self.usage.prompt_tokens,
+            cached_prompt_tokens=self.usage.cached_prompt_tokens,
+            generated_tokens=len(self._transcript.ids) if self.request else 0,
+            max_new_tokens=self.request.max_new_tokens if self.request else None,
+            temperature=self.request.sampling.temperature if self.request else None,
+        )
 
     def _wake(self) -> None:
         self._due = True

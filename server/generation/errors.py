@@ -10,21 +10,28 @@ class Code(Enum):
     NOT_FOUND = auto()
     ALREADY_EXISTS = auto()
     FAILED_PRECONDITION = auto()
+    RESOURCE_EXHAUSTED = auto()
     UNAVAILABLE = auto()
+    UNAUTHENTICATED = auto()
     INTERNAL = auto()
 
 
 class CallError(Exception):
     """Ends one call. The message is short, and names the field, the limit and the remedy."""
 
-    def __init__(self, code: Code, message: str, field: str = "") -> None:
+    def __init__(self, code: Code, message: str, field: str = "", retry_after: float | None = None) -> None:
         super().__init__(message)
         self.code = code
         self.field = field
+        self.retry_after = retry_after  # seconds
 
 
 def invalid(field: str, problem: str) -> CallError:
     return CallError(Code.INVALID_ARGUMENT, f"{field} {problem}", field)
+
+
+def unauthenticated() -> CallError:
+    return CallError(Code.UNAUTHENTICATED, "send `authorization: Bearer KEY`, with a key that the server has")
 
 
 def quote(text: str, limit: int = 80) -> str:

@@ -3,19 +3,23 @@
 import asyncio
 import logging
 import random
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from enum import Enum, auto
 from typing import TYPE_CHECKING
 
-from ..engine.request import Load, Report, Request
-from . import limits, texts, validation
+from ..engine.request import Load, Outcome, Report, Request
+from ..telemetry.record import Levels, Record
+from ..telemetry.telemetry import Telemetry
+from . import limits, preparation, validation
+from .backlog import Backlog, guess_tokens
 from .call import Call
 from .delta import FinishReason
 from .errors import CallError, Code, quote
 from .model import ServedModel
 from .pacer import Pacer
 from .query import Query, Tokens
+from .workload import Workload
 
 if TYPE_CHECKING:
     from ..engine.engine import Engine
@@ -35,13 +39,16 @@ class Generator:
 
     _engine: "Engine"  # set by `attach`
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, max_waiting: int) -> None:
         self.name = name
+        self.telemetry = Telemetry(name)
         self.state = State.LOADING
         self.detail = f"loading {name}"
         self.model: ServedModel | None = None
         self.load = Load(0, 0, 0, 0, 0)
         self.watchers: list[Callable[[State], None]] = []
+        self.workload = Workload()
+        self._backlog = Backlog(max_waiting)
         self._pacer = Pacer()
         self._by_id: dict[str, Call] = {}  # live calls: a caller may abort them, and not reuse their ids
         self._by_request: dict[Request, Call] = {}  # those that the engine has yet to end
@@ -51,11 +58,15 @@ class Generator:
 
     # Calls.
 
-    def generate(self, query: Query, stream: bool) -> AbstractAsyncContextManager[Call]:
+    def generate(
+        self, query: Query, stream: bool, record: Record | None = None
+    ) -> AbstractAsyncContextManager[Call]:
         """Gives the call once it is queued. Leaving the block, in any way, frees its slots."""
+        if record is not None:
+            record.generates = True
         if self.state is not State.SERVING:
             raise self._unavailable()
-        return self._run(query, stream)
+        return self._run(query, stream, record)
 
     async def abort(self, request_id: str) -> int | None:
         """Returns how many slots it freed, once they are free. None, if this did not end a call."""
@@ -73,11 +84,19 @@ class Generator:
             raise self._unavailable()
         return self.model
 
+    def levels(self) -> Levels:
+        load, tokens = self.load, self._backlog.tokens
+        return Levels(
+            load.running, load.waiting, tokens, load.total_slots, load.free_slots, load.cached_slots
+        )
+
     @asynccontextmanager
-    async def _run(self, query: Query, stream: bool) -> AsyncIterator[Call]:
+    async def _run(self, query: Query, stream: bool, record: Record | None) -> AsyncIterator[Call]:
         model = self.loaded_model()
         request_id = query.request_id or f"{random.getrandbits(128):032x}"
         limits.check_request_id(request_id)
+        if record is not None:
+            record.request_id = record.request_id or request_id
         validation.check_query(query, model)
         if request_id in self._by_id:
             message = f"request_id {quote(request_id)} is live: choose another, or wait for its call to end"
@@ -88,9 +107,10 @@ class Generator:
         self._open += 1
         self._idle.clear()
         try:
-            prompt = await self._tokenize(query, call, model)
-            if not call.ended.done():
-                request = validation.build_request(query, prompt, model)
+            self._backlog.hold(call, guess_tokens(query, model.info.context_length))
+            request = await self._prepare(query, call, model)
+            if request is not None and not call.ended.done():
+                self._backlog.hold(call, len(request.prompt))
                 call.begin(query, request, model)
                 self._by_request[request] = call
                 self._engine.submit(request)
@@ -98,21 +118,23 @@ class Generator:
         finally:
             call.abort()
             self._release_id(call)
+            if call.request is None:  # Otherwise the engine has it, until it reports its start or its end.
+                self._backlog.release(call)
+            if record is not None and (summary := call.summary(query)):
+                record.generations.append(summary)
             self._open -= 1
             if not self._open:
                 self._idle.set()
 
-    async def _tokenize(self, query: Query, call: Call, model: ServedModel) -> Sequence[int]:
+    async def _prepare(self, query: Query, call: Call, model: ServedModel) -> Request | None:
         """Returns early, with nothing, if the call ends first."""
-        if isinstance(query.input, Tokens):
-            return query.input.ids
-        prompt = texts.tokenize(query.input, model)
+        pending = preparation.prepare(query, model)
         try:
-            if not prompt.done():
-                await asyncio.wait((prompt, call.ended), return_when=asyncio.FIRST_COMPLETED)
-            return prompt.result() if prompt.done() else ()
+            if not pending.done():
+                await asyncio.wait((pending, call.ended), return_when=asyncio.FIRST_COMPLETED)
+            return pending.result() if pending.done() else None
         finally:
-            prompt.cancel()
+            pending.cancel()
 
     def _release_id(self, call: Call) -> None:
         if self._by_id.get(call.id) is call:  # A newer call may have the id by now.
@@ -137,10 +159,12 @@ class Generator:
     def _distribute(self, report: Report) -> None:
         calls = self._by_request
         self.load = report.load
+        self.workload.update(report.load, self._engine.info.max_running)
         for request in report.preempted:
-            calls[request].usage.preemptions += 1
+            calls[request].preempt()
         for request, cached_tokens in report.admitted.items():
             calls[request].admit(cached_tokens)
+            self._backlog.release(calls[request])
         for request, scores in report.prompt_scores.items():
             calls[request].add_prompt_scores(scores)
         for request, token in report.tokens.items():
@@ -151,13 +175,16 @@ class Generator:
             call = calls.pop(request)
             if not call.ended.done():
                 call.end(ending)
+                if call.aborted_at is not None and ending.outcome is Outcome.ABORTED:
+                    self.telemetry.add_abort((call.timing.total or 0) - call.aborted_at)
+            self._backlog.release(call)
             self._release_id(call)
         self._pacer.release()
 
     # The server's life.
 
-    async def attach(self, engine: "Engine", model: ServedModel) -> None:
-        """Starts the engine, and serves once a real generation has come back from it."""
+    async def attach(self, engine: "Engine", model: ServedModel) -> float:
+        """Starts the engine, and serves once a real generation has come back. Returns a token's seconds."""
         loop = asyncio.get_running_loop()
 
         def deliver(report: Report) -> None:
@@ -169,11 +196,12 @@ class Generator:
         # Two tokens take a prefill and a decode. The salt keeps callers from hitting its cached prompt.
         trial = Query(Tokens([0]), ignore_eos=True, cache_salt="start-up")
         trial.max_new_tokens = min(2, model.info.context_length - 1)
-        async with self._run(trial, stream=False) as call:
+        async with self._run(trial, stream=False, record=None) as call:
             async for _ in call:
                 pass
         if self.state is State.LOADING:
             self._enter(State.SERVING, "")
+        return (call.timing.total or 0) - (call.timing.first_token or 0)
 
     def refuse_calls(self) -> None:
         self._enter(State.DRAINING, "shutting down")

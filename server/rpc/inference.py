@@ -10,18 +10,19 @@ from contextlib import asynccontextmanager
 from slotline.v1 import inference_pb2 as pb
 
 from ..generation.call import Call
-from ..generation.errors import CallError
 from ..generation.generator import Generator
-from . import statuses
+from .calls import Calls
 from .requests import read_query
 from .responses import write_delta, write_health
 from .statuses import Context
 
+NAME = "slotline.v1.InferenceService"
 _ID_HEADER = "slotline-request-id"
 
 
 class InferenceService:
-    def __init__(self, generator: Generator) -> None:
+    def __init__(self, generator: Generator, calls: Calls) -> None:
+        self._calls = calls
         self._generator = generator
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
@@ -39,27 +40,23 @@ class InferenceService:
                 await context.write(write_delta(delta, call.id, self._generator.name))
 
     async def Abort(self, request: pb.AbortRequest, context: Context) -> pb.AbortResponse:
-        try:
+        async with self._calls.answer(f"{NAME}/Abort", context) as (record, _):
             freed_slots = await self._generator.abort(request.request_id)
-        except CallError as error:
-            await statuses.abort(context, error)
+            record.request_id = request.request_id
         return pb.AbortResponse(aborted=freed_slots is not None, freed_kv_slots=freed_slots or 0)
 
     async def Health(self, request: pb.HealthRequest, context: Context) -> pb.HealthResponse:
+        # Like a probe, it needs no key and leaves no trace.
         return write_health(self._generator)
 
     @asynccontextmanager
     async def _call(self, request: pb.GenerateRequest, context: Context, stream: bool) -> AsyncIterator[Call]:
-        try:
+        method = f"{NAME}/GenerateStream" if stream else f"{NAME}/Generate"
+        async with self._calls.answer(method, context) as (record, headers):
+            record.generates = True
             query = read_query(request)
-            query.request_id = query.request_id or _id_from_metadata(context)
-            async with self._generator.generate(query, stream) as call:
+            query.request_id = query.request_id or headers.get(_ID_HEADER, "")
+            async with self._generator.generate(query, stream, record) as call:
                 if call.request is not None:  # Any earlier, a header would keep a proxy from retrying.
                     await context.send_initial_metadata(((_ID_HEADER, call.id),))
                 yield call
-        except CallError as error:
-            await statuses.abort(context, error)
-
-
-def _id_from_metadata(context: Context) -> str:
-    return next((str(value) for key, value in context.invocation_metadata() or () if key == _ID_HEADER), "")

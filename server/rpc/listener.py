@@ -12,11 +12,12 @@ from slotline.v1 import inference_pb2_grpc, tokenizer_pb2_grpc
 from ..errors import StartupError
 from ..generation import limits
 from ..generation.generator import Generator, State
+from ..security import Security, Tls, read_pem
+from .calls import Calls
+from .inference import NAME as _INFERENCE
 from .inference import InferenceService
+from .tokenizer import NAME as _TOKENIZER
 from .tokenizer import TokenizerService
-
-_INFERENCE = "slotline.v1.InferenceService"
-_TOKENIZER = "slotline.v1.TokenizerService"
 
 _OPTIONS = (
     ("grpc.so_reuseport", 0),  # or a second server would silently share the port
@@ -28,6 +29,9 @@ _OPTIONS = (
     # A unary call is silent while it generates, and by default a client that pings meanwhile is cut off.
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
     ("grpc.keepalive_permit_without_calls", 1),
+    # A peer that vanishes without closing its connection would otherwise keep its calls for two hours.
+    ("grpc.keepalive_time_ms", 60_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
 )
 
 # For the last responses to leave. A health Watch never ends by itself, and takes all of it.
@@ -35,14 +39,16 @@ _GRACE_SECONDS = 1.0
 
 
 class Listener:
-    def __init__(self, generator: Generator) -> None:
+    def __init__(self, generator: Generator, security: Security) -> None:
         self._generator = generator
+        self._credentials = None if security.tls is None else _credentials(security.tls)
         self._server = grpc.aio.server(options=_OPTIONS)
         self._health = health.aio.HealthServicer()
         self._publishing: set[asyncio.Task[None]] = set()
+        calls = Calls(generator, security)
         # Any, because the stubs' base classes allow a streaming handler only to yield, which is slower.
-        inference: Any = InferenceService(generator)
-        tokenizer: Any = TokenizerService(generator)
+        inference: Any = InferenceService(generator, calls)
+        tokenizer: Any = TokenizerService(generator, calls)
         inference_pb2_grpc.add_InferenceServiceServicer_to_server(inference, self._server)
         tokenizer_pb2_grpc.add_TokenizerServiceServicer_to_server(tokenizer, self._server)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
@@ -68,7 +74,10 @@ class Listener:
         try:
             if is_unix:
                 _check_unused(address.removeprefix("unix:"))
-            bound_port = self._server.add_insecure_port(address)
+            if self._credentials is None:
+                bound_port = self._server.add_insecure_port(address)
+            else:
+                bound_port = self._server.add_secure_port(address, self._credentials)
         except (RuntimeError, OSError) as error:
             raise StartupError(
                 f"Cannot listen on {address}: it is in use, or is not an address that this process may take. "
@@ -86,6 +95,12 @@ class Listener:
         statuses = health_pb2.HealthCheckResponse
         for service, good in (("", ready), (_INFERENCE, ready), (_TOKENIZER, ready), ("liveness", alive)):
             await self._health.set(service, statuses.SERVING if good else statuses.NOT_SERVING)
+
+
+def _credentials(tls: Tls) -> grpc.ServerCredentials:
+    pair = (read_pem("--tls-key", tls.key), read_pem("--tls-cert", tls.cert))
+    authorities = None if tls.client_ca is None else read_pem("--tls-client-ca", tls.client_ca)
+    return grpc.ssl_server_credentials([pair], authorities, require_client_auth=authorities is not None)
 
 
 def _check_unused(path: str) -> None:

@@ -3,28 +3,26 @@
 from slotline.v1 import tokenizer_pb2 as pb
 
 from ..generation import texts
-from ..generation.errors import CallError
 from ..generation.generator import Generator
-from . import statuses
+from .calls import Calls
 from .requests import read_text
 from .statuses import Context
 
+NAME = "slotline.v1.TokenizerService"
+
 
 class TokenizerService:
-    def __init__(self, generator: Generator) -> None:
+    def __init__(self, generator: Generator, calls: Calls) -> None:
+        self._calls = calls
         self._generator = generator
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
-        try:
+        async with self._calls.answer(f"{NAME}/Tokenize", context):
             model = self._generator.loaded_model()
             return pb.TokenizeResponse(token_ids=await texts.tokenize(read_text(request), model))
-        except CallError as error:
-            await statuses.abort(context, error)
 
     async def Detokenize(self, request: pb.DetokenizeRequest, context: Context) -> pb.DetokenizeResponse:
-        try:
+        async with self._calls.answer(f"{NAME}/Detokenize", context):
             model = self._generator.loaded_model()
             text = await texts.detokenize(request.token_ids, request.keep_special_tokens, model)
             return pb.DetokenizeResponse(text=text)
-        except CallError as error:
-            await statuses.abort(context, error)

@@ -1,0 +1,65 @@
+"""What every call goes through: its key is checked, it is observed, and its error becomes a status."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+
+import grpc
+
+from ..generation.errors import CallError, Code, unauthenticated
+from ..generation.generator import Generator
+from ..security import Security
+from ..telemetry.record import Record
+from . import load_reports, statuses
+from .statuses import Context
+
+log = logging.getLogger(__name__)
+
+# A caller hangs up at its own deadline, and the server's copy of that deadline is a little later.
+_DEADLINE_SLACK_SECONDS = 0.05
+_REPLICA_FAULTS = ("RESOURCE_EXHAUSTED", "UNAVAILABLE", "INTERNAL")
+
+
+class Calls:
+    def __init__(self, generator: Generator, security: Security) -> None:
+        self._telemetry = generator.telemetry
+        self._security = security
+        self._load_reports = load_reports.LoadReports(generator)
+
+    @asynccontextmanager
+    async def answer(self, method: str, context: Context) -> AsyncIterator[tuple[Record, Mapping[str, str]]]:
+        """Gives the call's record and its metadata."""
+        headers = {key: value for key, value in context.invocation_metadata() or () if isinstance(value, str)}
+        error = None
+        with self._telemetry.observe(method, headers) as record:
+            try:
+                if not self._security.admits(headers.get("authorization", "")):
+                    raise unauthenticated()
+                yield record, headers
+            except CallError as refusal:
+                error = refusal
+            except asyncio.CancelledError:
+                record.fail(_why_gone(context))
+                raise
+            except grpc.aio.InternalError:  # a write that lost the race with the cancellation
+                record.fail(_why_gone(context))
+                raise asyncio.CancelledError from None
+            except Exception:
+                log.exception("Cannot answer %s", method)
+                error = CallError(Code.INTERNAL, "the server failed to answer; its log has the cause")
+            if error is not None:
+                record.fail(error.code.name, error.field)
+
+        trailers: list[tuple[str, str | bytes]] = []
+        if record.generates:  # Cheap calls would make a replica look faster than it is.
+            report = self._load_reports.after_call(failed=record.code in _REPLICA_FAULTS)
+            trailers.append((load_reports.TRAILER, report))
+        if error is not None:
+            await statuses.abort(context, error, trailers)
+        context.set_trailing_metadata(tuple(trailers))
+
+
+def _why_gone(context: Context) -> str:
+    left = context.time_remaining()
+    return "DEADLINE_EXCEEDED" if left is not None and left < _DEADLINE_SLACK_SECONDS else "CANCELLED"
