@@ -1,23 +1,100 @@
 """Every route."""
 
-from fastapi import FastAPI
-from fastapi.responses import PlainTextResponse
+import time
+from typing import Any
 
+from fastapi import FastAPI, Request
+from fastapi.responses import JSONResponse, PlainTextResponse, Response
+from starlette.exceptions import HTTPException
+
+from ..generation.errors import CallError, Code, quote, unauthenticated
 from ..generation.generator import Generator, State
+from ..security import Security
+from . import statuses
+from .api import Api
+from .chat import ChatCompletion
+from .completions import TextCompletion
+from .exchange import Endpoint
+from .lightllm import Generate, GenerateStream
+
+_GENERATING: dict[str, type[Api]] = {
+    "/v1/chat/completions": ChatCompletion,
+    "/v1/completions": TextCompletion,
+    "/generate": Generate,
+    "/generate_stream": GenerateStream,
+}
 
 
-def build_app(generator: Generator) -> FastAPI:
-    app = FastAPI(openapi_url=None, telemetry={"tracing": False, "metrics": False, "logs": False})
+def build_app(generator: Generator, security: Security) -> FastAPI:
+    app = FastAPI(
+        openapi_url=None,
+        redirect_slashes=False,
+        telemetry={"tracing": False, "metrics": False, "logs": False},  # Calls have theirs, as on gRPC.
+        exception_handlers={HTTPException: _no_route},
+    )
+    for path, api in _GENERATING.items():
+        app.router.add_route(path, Endpoint(path, api, generator, security), ["POST"])  # type: ignore[arg-type]
+    _add_models(app, generator, security)
+    _add_operations(app, generator)
+    return app
 
-    def probe(good: bool) -> PlainTextResponse:
+
+def _add_models(app: FastAPI, generator: Generator, security: Security) -> None:
+    started = int(time.time())
+
+    def answer(request: Request, route: str, name: str | None) -> Response:
+        with generator.telemetry.observe(f"GET {route}", request.headers) as record:
+            try:
+                if not security.admits(request.headers.get("authorization", "")):
+                    raise unauthenticated()
+                if name not in (None, generator.name):
+                    message = f"model {quote(name or '')} is not served here; use {generator.name!r}"
+                    raise CallError(Code.NOT_FOUND, message, "model")
+                card: dict[str, Any] = {"id": generator.name, "object": "model", "created": started}
+                card |= {
+                    "owned_by": "slotline",
+                    "max_model_len": generator.loaded_model().info.context_length,
+                }
+                response = JSONResponse(card if name else {"object": "list", "data": [card]})
+            except CallError as error:
+                record.fail(error.code.name, error.field)
+                response = _refusal(error)
+            record.http_status = response.status_code
+            return response
+
+    @app.get("/v1/models")
+    async def list_models(request: Request) -> Response:
+        return answer(request, "/v1/models", None)
+
+    @app.get("/v1/models/{name:path}")  # A hub name has a slash.
+    async def get_model(request: Request, name: str) -> Response:
+        return answer(request, "/v1/models/{name}", name)
+
+
+def _add_operations(app: FastAPI, generator: Generator) -> None:
+    def probe(good: bool) -> Response:
         return PlainTextResponse(f"{generator.state.name}\n", 200 if good else 503)
 
-    @app.get("/healthz")
-    async def alive() -> PlainTextResponse:
+    @app.api_route("/healthz", methods=["GET", "HEAD"])
+    async def alive() -> Response:
         return probe(generator.state is not State.FAILED)
 
-    @app.get("/readyz")
-    async def ready() -> PlainTextResponse:
+    @app.api_route("/readyz", methods=["GET", "HEAD"])
+    async def ready() -> Response:
         return probe(generator.state is State.SERVING)
 
-    return app
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        telemetry = generator.telemetry
+        return Response(await telemetry.prometheus(), media_type=telemetry.PROMETHEUS_TYPE)
+
+
+async def _no_route(request: Request, error: HTTPException) -> Response:
+    message = f"there is no route {quote(request.method + ' ' + request.scope['path'])}"
+    response = _refusal(statuses.RouteError(error.status_code, Code.NOT_FOUND, message))
+    response.headers.update(error.headers or {})
+    return response
+
+
+def _refusal(error: CallError) -> JSONResponse:
+    return JSONResponse(statuses.describe(error, {}), statuses.status_of(error), statuses.headers_of(error))

@@ -2,13 +2,13 @@
 
 import asyncio
 import socket
-import ssl
 from contextlib import AbstractContextManager, nullcontext
 
 import uvicorn
 
 from ..errors import StartupError
 from ..generation.generator import Generator
+from ..security import Security
 from .app import build_app
 
 _GRACE_SECONDS = 1.0  # for the last responses to leave
@@ -24,9 +24,10 @@ class _Server(uvicorn.Server):
 class HttpListener:
     _serving: asyncio.Task[None]  # set by `start`
 
-    def __init__(self, generator: Generator, tls: ssl.SSLContext | None = None) -> None:
+    def __init__(self, generator: Generator, security: Security) -> None:
+        tls = security.tls.context() if security.tls else None
         config = uvicorn.Config(
-            build_app(generator),
+            build_app(generator, security),
             ssl_context_factory=None if tls is None else lambda *_: tls,
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
             ws="none",

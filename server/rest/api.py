@@ -1,0 +1,49 @@
+"""What each route that generates must say: how its body becomes queries, and their calls a response."""
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+from ..generation.call import Call
+from ..generation.delta import FinishReason
+from ..generation.errors import CallError
+from ..generation.model import ServedModel
+from ..generation.query import Query
+from . import statuses
+from .bodies import Fields
+from .reply import Reply
+
+FINISH_REASONS = {
+    FinishReason.EOS: "stop",
+    FinishReason.STOP: "stop",
+    FinishReason.LENGTH: "length",
+    FinishReason.TOOL_CALLS: "tool_calls",
+    FinishReason.ABORTED: "abort",
+}
+
+
+class Api(Fields):
+    """An instance is one request's body."""
+
+    names: ClassVar[Mapping[str, str]]  # see `statuses.describe`
+
+    @property
+    @abstractmethod
+    def streams(self) -> bool: ...
+
+    @abstractmethod
+    def queries(self, model: ServedModel) -> Sequence[Query]:
+        """One for each choice."""
+
+    @abstractmethod
+    async def answer(self, calls: Sequence[Call], model: ServedModel, request_id: str, reply: Reply) -> None:
+        """Sends the whole response. If it raises, the error is sent in its place or as its last event."""
+
+    @classmethod
+    def describe(cls, error: CallError) -> dict[str, Any]:
+        return statuses.describe(error, cls.names)
+
+
+def finite(logprob: float) -> float:
+    """JSON has no infinity. This is what OpenAI sends for a token that is all but impossible."""
+    return max(-9999.0, logprob)

@@ -1,0 +1,90 @@
+"""Reads a request's JSON into a pydantic model, within limits that keep the event loop's turn short."""
+
+import asyncio
+from codecs import BOM_UTF8
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, FailFast, Field, ValidationError, model_validator
+from pydantic_core import PydanticCustomError, from_json
+from starlette.requests import Request
+
+from ..generation import limits
+from ..generation.errors import CallError, Code, invalid
+from .statuses import RouteError
+
+# Parsing holds the GIL for as long as it takes, and that depends on the values far more than on the bytes.
+_SEPARATORS = 1 << 20
+_INLINE_BYTES = 64 << 10  # A larger body is read in a thread, which lets the loop in while it is validated.
+
+T = TypeVar("T")
+M = TypeVar("M", bound=BaseModel)
+
+Integer = Annotated[int, Field(ge=-(1 << 63), lt=1 << 64)]
+TokenId = Annotated[Integer, Field(strict=True)]
+Many = Annotated[list[T], FailFast()]
+OneOrMany = Annotated[Many[T], BeforeValidator(lambda value: value if isinstance(value, list) else [value])]
+# Other servers' fields that change the answer, each with the values at which it does not.
+Unsupported = Mapping[str, tuple[object, ...]]
+
+
+class Fields(BaseModel):
+    """A JSON object. Null means unset, and an unknown field is ignored unless it is listed here."""
+
+    unsupported: ClassVar[Unsupported] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _screen(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            raise PydanticCustomError("object", "must be an object")
+        for name, neutral in cls.unsupported.items():
+            if fields.get(name) is not None and fields[name] not in neutral:
+                problem = "is not supported, and would change the answer: remove it"
+                raise PydanticCustomError("unsupported", problem, {"field": name})
+        return {name: value for name, value in fields.items() if value is not None}
+
+
+async def read(request: Request, model: type[M]) -> M:
+    """The content type is not checked, since `curl -d` and many scripts send a wrong one."""
+    _check_size(int(request.headers.get("content-length", 0)))
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        _check_size(len(body))
+    return _parse(body, model) if len(body) <= _INLINE_BYTES else await asyncio.to_thread(_parse, body, model)
+
+
+def _parse(body: bytearray, model: type[M]) -> M:
+    if len(body) > _SEPARATORS and sum(map(body.count, b",[{")) > _SEPARATORS:
+        raise _too_large(f"the body has over {_SEPARATORS} commas and opening brackets: split it")
+
+    try:  # Unlike the standard library, this refuses half a surrogate pair, which no tokenizer can take.
+        fields = from_json(body.removeprefix(BOM_UTF8), allow_inf_nan=False)
+    except ValueError as error:
+        raise CallError(Code.INVALID_ARGUMENT, f"the body is not JSON in UTF-8: {error}") from error
+    try:
+        return model.model_validate(fields)
+    except ValidationError as error:
+        raise _explain(error) from error
+
+
+def _check_size(size: int) -> None:
+    if size > limits.MESSAGE_BYTES:
+        raise _too_large(f"the body is over the limit of {limits.MESSAGE_BYTES} bytes: shorten it")
+
+
+def _too_large(message: str) -> CallError:
+    return RouteError(413, Code.RESOURCE_EXHAUSTED, message)
+
+
+def _explain(error: ValidationError) -> CallError:
+    first = error.errors(include_url=False, include_input=False)[0]
+    path = [*first["loc"], first["ctx"]["field"]] if first["type"] == "unsupported" else first["loc"]
+    if "logit_bias" in path:  # Its keys are the caller's text, and a field's name is logged.
+        path = path[: path.index("logit_bias") + 1]
+    field = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).removeprefix(".")
+    problem = first["msg"].replace("Field required", "is missing").replace("Input should", "must")
+    if not field:
+        return CallError(Code.INVALID_ARGUMENT, f"the body {problem}")
+    return invalid(field, problem)

@@ -1,0 +1,142 @@
+"""POST /v1/completions."""
+
+from collections.abc import AsyncIterator, Sequence
+from itertools import takewhile
+from typing import Annotated, Any, ClassVar
+
+from pydantic import BeforeValidator, Field
+
+from ..generation import texts
+from ..generation.call import Call
+from ..generation.delta import TokenLogprob
+from ..generation.detokenizer import Detokenizer
+from ..generation.model import ServedModel
+from ..generation.query import Query
+from ..generation.tokenizer import Tokenizer
+from .api import FINISH_REASONS, finite
+from .bodies import Integer, Many
+from .openai import Completion
+from .options import CHOICES, Prompt
+
+
+def _as_batch(prompt: Any) -> Any:
+    is_batch = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
+    return prompt if is_batch else [prompt]
+
+
+class TextCompletion(Completion):
+    unsupported: ClassVar = {
+        **Completion.unsupported,
+        "prompt_embeds": (),
+        "prompt_logprobs": (),
+        "suffix": ("",),
+        "tools": ([],),
+    }
+    names: ClassVar = {
+        r"^output\.top_logprobs": "logprobs",
+        r"^output\.prompt_logprobs": "echo with logprobs",
+        r"^tokens\b": "prompt",
+        **Completion.names,
+    }
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    prompt: Annotated[Many[Prompt], Field(max_length=CHOICES), BeforeValidator(_as_batch)]
+    max_tokens: Integer | None = 16
+    logprobs: Integer | None = None
+    echo: bool = False
+
+    def queries(self, model: ServedModel) -> Sequence[Query]:
+        if self.echo or self.logprobs is not None:
+            model.require_tokenizer("echo" if self.echo else "logprobs")
+        queries = [self.query(self.source(prompt)) for prompt in self.prompt]
+        if self.logprobs is not None:
+            for query in queries:
+                query.logprobs, query.top_logprobs, query.prompt_logprobs = True, self.logprobs, self.echo
+        return self.repeat(queries)
+
+    async def choice(self, index: int, call: Call, model: ServedModel) -> AsyncIterator[dict[str, Any]]:
+        ids = call.request.prompt if call.request else []
+        echo = await self._echo(self.prompt[index // self.n], ids, model) if self.echo else ""
+        table = None
+        if self.logprobs is not None:
+            table = _LogprobTable(model.require_tokenizer("logprobs"), ids, not self.skip_special_tokens)
+            if self.echo and ids:
+                table.begin_with_prompt(echo)
+
+        pieces = [echo]
+        async for delta in call:
+            pieces.append(delta.text)
+            if table is not None:
+                table.add(delta.prompt_logprobs, delta.logprobs)
+            if self.stream or delta.finish:
+                yield {
+                    "index": index,
+                    "text": "".join(pieces),
+                    "logprobs": table and table.take(),
+                    "finish_reason": delta.finish and FINISH_REASONS[delta.finish.reason],
+                }
+                pieces.clear()
+
+    async def _echo(self, prompt: str | list[int], ids: Sequence[int], model: ServedModel) -> str:
+        if isinstance(prompt, str) and len(ids) != self.truncate_prompt_tokens:
+            return prompt
+        return await texts.detokenize(ids, keep_special=True, model=model)
+
+
+class _LogprobTable:
+    """A choice's logprobs, in OpenAI's four columns. An offset is where a token starts in its text."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], keep_special: bool) -> None:
+        self._tokenizer = tokenizer
+        self._prompt = prompt
+        self._rows: list[tuple[str, float | None, dict[str, float] | None, int]] = []
+        self._output = Detokenizer(tokenizer, keep_special, prompt)
+        self._output_offset = 0
+
+    def begin_with_prompt(self, echo: str) -> None:
+        plain, full = self._tokenizer.spellings(keep_special=False), self._tokenizer.spellings(True)
+        text = echo.encode()
+        # Tokens that the tokenizer put first, such as BOS, take no room in the text.
+        self._unseen = len(
+            list(takewhile(lambda t: not (plain[t] or text.startswith(full[t])), self._prompt))
+        )
+        self._echo = Detokenizer(self._tokenizer, keep_special=True)
+        self._echo_offset = 0
+        self._echo_length = self._output_offset = len(echo)
+        first = self._prompt[0]  # Nothing comes before it, so it has no score.
+        self._rows.append((_label(full[first]), None, None, self._place_in_echo(first)))
+
+    def add(self, prompt: Sequence[TokenLogprob], output: Sequence[TokenLogprob]) -> None:
+        for entry in prompt:
+            self._add_row(entry, self._place_in_echo(entry.token_id))
+        for entry in output:
+            self._add_row(entry, self._output_offset)
+            self._output_offset += len(self._output.add([entry.token_id]))
+
+    def take(self) -> dict[str, list[Any]]:
+        rows, self._rows = self._rows, []
+        names = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
+        return {name: [row[column] for row in rows] for column, name in enumerate(names)}
+
+    def _place_in_echo(self, token: int) -> int:
+        offset = self._echo_offset
+        if self._unseen:
+            self._unseen -= 1
+        else:
+            self._echo_offset = min(offset + len(self._echo.add([token])), self._echo_length)
+        return offset
+
+    def _add_row(self, entry: TokenLogprob, offset: int) -> None:
+        top: dict[str, float] = {}
+        for candidate in (*entry.top, entry):  # Of two tokens that are spelt alike, the likelier stays.
+            top.setdefault(_label(candidate.utf8), finite(candidate.logprob))
+        self._rows.append((_label(entry.utf8), finite(entry.logprob), top, offset))
+
+
+def _label(utf8: bytes) -> str:
+    """A token that is part of a character is written as OpenAI writes it, so that keys stay distinct."""
+    try:
+        return utf8.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in utf8)

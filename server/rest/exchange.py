@@ -1,0 +1,105 @@
+"""One request to a route that generates: from its key and body to its last byte, or its caller's leaving."""
+
+import asyncio
+import logging
+import random
+from collections.abc import Mapping, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import replace
+
+from pydantic_core import to_json
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import Receive, Scope, Send
+
+from ..generation import limits
+from ..generation.errors import CallError, Code, unauthenticated
+from ..generation.generator import Generator
+from ..generation.query import Query
+from ..security import Security
+from ..telemetry.record import Record
+from . import bodies, statuses
+from .api import Api
+from .reply import Reply
+
+log = logging.getLogger(__name__)
+
+_ID_HEADER = "slotline-request-id"
+_FAULT = "the server failed to answer; its log has the cause"
+
+
+class Endpoint:
+    """An ASGI application. A framework's response begins only after its handler has returned, whereas calls
+    live in a block that must hold the whole response."""
+
+    def __init__(self, path: str, api: type[Api], generator: Generator, security: Security) -> None:
+        self._name = f"POST {path}"
+        self._api = api
+        self._generator = generator
+        self._security = security
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request, reply = Request(scope, receive), Reply(send)
+        with self._generator.telemetry.observe(self._name, request.headers) as record:
+            record.generates = True
+            try:
+                await self._serve(request, reply, record)
+            except ClientDisconnect:
+                record.fail("CANCELLED")
+            except CallError as error:
+                await self._refuse(error, reply, record)
+            except Exception:
+                log.exception("Cannot answer %s", self._name)
+                await self._refuse(CallError(Code.INTERNAL, _FAULT), reply, record)
+            record.http_status = reply.status
+
+    async def _serve(self, request: Request, reply: Reply, record: Record) -> None:
+        if not self._security.admits(request.headers.get("authorization", "")):
+            raise unauthenticated()
+        body = await bodies.read(request, self._api)
+        answering = asyncio.create_task(self._answer(body, request.headers, reply, record))
+        # uvicorn cancels nothing when a connection is lost, and only tells those who ask.
+        watching = asyncio.create_task(_cancel_on_disconnect(request.receive, answering))
+        try:
+            await answering
+        except asyncio.CancelledError:
+            if watching.done():
+                raise ClientDisconnect from None
+            raise
+        finally:
+            watching.cancel()
+
+    async def _answer(self, body: Api, headers: Mapping[str, str], reply: Reply, record: Record) -> None:
+        request_id = headers.get(_ID_HEADER) or f"{random.getrandbits(128):032x}"
+        limits.check_request_id(request_id)
+        record.request_id = request_id
+        model = self._generator.loaded_model()
+        # Every call is accepted before a byte is sent. Leaving the block frees the slots of them all.
+        async with AsyncExitStack() as stack:
+            calls = [
+                await stack.enter_async_context(self._generator.generate(query, body.streams, record))
+                for query in _identified(body.queries(model), request_id)
+            ]
+            reply.headers = {_ID_HEADER: request_id, "x-request-id": request_id}
+            await body.answer(calls, model, request_id, reply)
+
+    async def _refuse(self, error: CallError, reply: Reply, record: Record) -> None:
+        record.fail(error.code.name, error.field)
+        content = to_json(self._api.describe(error))
+        if reply.status is None:
+            reply.headers |= statuses.headers_of(error)
+            await reply.json(content, statuses.status_of(error))
+        else:
+            await reply.event(content)
+            await reply.close_stream()
+
+
+def _identified(queries: Sequence[Query], request_id: str) -> list[Query]:
+    if len(queries) == 1:
+        return [replace(queries[0], request_id=request_id)]
+    return [replace(query, request_id=f"{request_id}-{index}") for index, query in enumerate(queries)]
+
+
+async def _cancel_on_disconnect(receive: Receive, task: asyncio.Task[None]) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    task.cancel()

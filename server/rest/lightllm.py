@@ -1,0 +1,173 @@
+"""LightLLM's POST /generate and POST /generate_stream."""
+
+import json
+from collections import deque
+from collections.abc import AsyncIterator, Sequence
+from itertools import zip_longest
+from typing import Annotated, Any, ClassVar
+
+from pydantic import Field, PlainValidator
+from pydantic_core import PydanticCustomError, to_json
+
+from ..generation.call import Call
+from ..generation.detokenizer import Detokenizer
+from ..generation.errors import CallError, invalid
+from ..generation.model import ServedModel
+from ..generation.query import JsonSchema, Query, Regex
+from .api import FINISH_REASONS, Api, finite
+from .bodies import Integer, OneOrMany, Unsupported
+from .options import Options, Prompt, seed_of
+from .reply import Reply
+
+
+def _read_stop(stop: Any) -> str | int:
+    match stop:
+        case str():
+            return stop
+        case [int(token)]:
+            return token
+    raise PydanticCustomError("stop", "must be a string, or a list of one token id")
+
+
+class Parameters(Options):
+    unsupported: ClassVar = {
+        **Options.unsupported,
+        "exponential_decay_length_penalty": ([1, 1],),
+        "input_penalty": (False,),
+        "print_eos_token": (False,),
+    }
+
+    do_sample: bool = False
+    max_new_tokens: Annotated[Integer, Field(ge=1)] = 16
+    min_new_tokens: Integer = 1
+    stop_sequences: OneOrMany[Annotated[str | int, PlainValidator(_read_stop)]] = Field(default_factory=list)
+    regular_constraint: str = ""
+    guided_json: str | dict[str, Any] = ""
+    return_details: bool = False
+
+    def queries(self, prompt: str | list[int]) -> Sequence[Query]:
+        query = self.query(self.source(prompt))
+        query.max_new_tokens = self.max_new_tokens
+        query.min_new_tokens = max(self.min_new_tokens - 1, 0)  # LightLLM counts the EOS.
+        query.stop_strings = [stop for stop in self.stop_sequences if stop and isinstance(stop, str)]
+        query.stop_ids = [*query.stop_ids, *(stop for stop in self.stop_sequences if isinstance(stop, int))]
+        query.logprobs = self.return_details
+
+        if self.regular_constraint and self.guided_json:
+            raise invalid("parameters.guided_json", "cannot be used with regular_constraint")
+        if self.regular_constraint:
+            query.constraint = Regex(self.regular_constraint)
+        elif schema := self.guided_json:
+            query.constraint = JsonSchema(schema if isinstance(schema, str) else json.dumps(schema))
+
+        sampling = query.sampling
+        if self.seed == -1:  # LightLLM's "none"
+            sampling.seed = None
+        if self.do_sample:
+            sampling.seed = seed_of(query)  # A seed turns sampling on, whatever the checkpoint's default.
+        else:
+            sampling.temperature, sampling.top_p, sampling.top_k = 0, None, None
+        return self.repeat([query])
+
+
+class Generate(Api):
+    unsupported: ClassVar[Unsupported] = {"multimodal_params": ({}, {"images": []})}
+    names: ClassVar = {
+        r"^(prompt|tokens)\b": "inputs",
+        r"^stopping\.(strings|token_ids)": "parameters.stop_sequences",
+        r"^(sampling|stopping)\.|^(?=best_of|cache_salt|keep_last)": "parameters.",
+        r"^constraint\.regex": "parameters.regular_constraint",
+        r"^constraint\.json_schema": "parameters.guided_json",
+        r"^request_id": "slotline-request-id",
+        r"keep_last_prompt_tokens": "truncate_prompt_tokens",
+    }
+
+    inputs: Prompt
+    parameters: Parameters = Parameters()
+
+    @property
+    def streams(self) -> bool:
+        return False
+
+    @classmethod
+    def describe(cls, error: CallError) -> dict[str, Any]:
+        content = super().describe(error)
+        return content | {"message": content["error"]["message"]}  # where LightLLM's users look for it
+
+    def queries(self, model: ServedModel) -> Sequence[Query]:
+        model.require_tokenizer("inputs")
+        return self.parameters.queries(self.inputs)
+
+    async def answer(self, calls: Sequence[Call], model: ServedModel, request_id: str, reply: Reply) -> None:
+        texts = []
+        each: dict[str, list[Any]] = {"count_output_tokens": [], "finish_reason": []}
+        for call in calls:
+            if self.parameters.return_details:
+                tokens = [token async for token, _ in self._tokens(call, model) if token["id"] is not None]
+                each.setdefault("tokens", []).append(tokens)
+                texts.append("".join(token["text"] for token in tokens))
+            else:
+                texts.append("".join([delta.text async for delta in call]))
+            each["count_output_tokens"].append(call.usage.generated_tokens)
+            each["finish_reason"].append(call.reason and FINISH_REASONS[call.reason])
+        content = {"generated_text": texts, "prompt_tokens": calls[0].usage.prompt_tokens}
+        content |= each if len(calls) > 1 else {name: values[0] for name, values in each.items()}
+        await reply.json(to_json(content))
+
+    async def _tokens(
+        self, call: Call, model: ServedModel
+    ) -> AsyncIterator[tuple[dict[str, Any], str | None]]:
+        """Splits deltas into tokens, and gives the last one its finish reason.
+
+        A token takes the text that it spells, as far as that has been released. Text that is held back as
+        the possible start of a stop string goes to a later token.
+        """
+        tokenizer = model.require_tokenizer("inputs")
+        context = call.request.prompt if call.request and not model.info.encoder_decoder else ()
+        detokenizer = Detokenizer(tokenizer, not self.parameters.skip_special_tokens, context)
+        plain = tokenizer.spellings(keep_special=False)
+        waiting: deque[tuple[int | None, float | None]] = deque()
+        text, owed, count = "", 0, 0  # released and not yet sent; spelt and not yet sent; tokens sent
+        async for delta in call:
+            text += delta.text
+            waiting.extend(zip_longest(delta.token_ids, (finite(e.logprob) for e in delta.logprobs)))
+            if delta.finish is None and call.aborting:
+                continue  # It has met a stop string, and the finish that belongs to this token is on its way.
+            if delta.finish is not None and not waiting:
+                waiting.append((None, None))  # It was aborted between two tokens.
+            while waiting:
+                token, logprob = waiting.popleft()
+                if token is not None:
+                    owed += len(detokenizer.add([token]))
+                    count += 1
+                finish = None if waiting else delta.finish
+                piece = text if finish else text[:owed]
+                text, owed = text[len(piece) :], owed - len(piece)
+                details = {
+                    "id": token,
+                    "text": piece,
+                    "logprob": logprob,
+                    "special": token is not None and not plain[token],
+                    "count_output_tokens": count,
+                    "prompt_tokens": call.usage.prompt_tokens,
+                }
+                yield details, None if finish is None else FINISH_REASONS[finish.reason]
+
+
+class GenerateStream(Generate):
+    @property
+    def streams(self) -> bool:
+        return True
+
+    def queries(self, model: ServedModel) -> Sequence[Query]:
+        if self.parameters.n > 1:
+            raise invalid("parameters.n", "must be 1 in a stream, whose events do not say whose they are")
+        return super().queries(model)
+
+    async def answer(self, calls: Sequence[Call], model: ServedModel, request_id: str, reply: Reply) -> None:
+        await reply.open_stream()
+        async for token, reason in self._tokens(calls[0], model):
+            ending = {"finished": reason is not None, "finish_reason": reason}
+            content = {"token": token, "generated_text": None, **ending, "details": None}
+            await reply.event(to_json(content), prefix=b"data:")
+        await reply.close_stream()

@@ -1,0 +1,138 @@
+"""What OpenAI's two kinds of completion share: most of the request, and all that surrounds the choices."""
+
+import asyncio
+import json
+import time
+from abc import abstractmethod
+from collections.abc import AsyncIterator, Coroutine, Iterable, Sequence
+from typing import Any, ClassVar, Literal
+
+from pydantic import Field
+from pydantic_core import to_json
+
+from ..generation.call import Call
+from ..generation.errors import invalid
+from ..generation.model import ServedModel
+from ..generation.query import Chat, JsonSchema, Query, Text, Tokens
+from .api import Api
+from .bodies import Fields, Integer, OneOrMany
+from .options import Options
+from .reply import Reply
+
+
+class StreamOptions(Fields):
+    include_usage: bool = False
+
+
+class NamedSchema(Fields):
+    definition: dict[str, Any] = Field({}, alias="schema")
+
+
+class ResponseFormat(Fields):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    def constraint(self) -> JsonSchema | None:
+        if self.type == "text":
+            return None
+        if self.type == "json_object":
+            return JsonSchema('{"type":"object"}')
+        if self.json_schema is None or "definition" not in self.json_schema.model_fields_set:
+            raise invalid("response_format.json_schema.schema", "is missing")
+        return JsonSchema(json.dumps(self.json_schema.definition, ensure_ascii=False))
+
+
+class Completion(Options, Api):
+    unsupported: ClassVar = {**Options.unsupported, "guided_json": ()}
+    names: ClassVar = {
+        r"^sampling\.|^output\.": "",
+        r"^stopping\.strings": "stop",
+        r"^stopping\.token_ids": "stop_token_ids",
+        r"(stopping\.)?min_new_tokens": "min_tokens",
+        r"^stopping\.": "",
+        r"max_new_tokens": "max_tokens",
+        r"^constraint(\.json_schema)?": "response_format",
+        r"^request_id": "slotline-request-id",
+        r"keep_last_prompt_tokens": "truncate_prompt_tokens",
+    }
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    model: str = ""
+    max_tokens: Integer | None = None
+    max_completion_tokens: Integer | None = None
+    min_tokens: Integer = 0
+    stop: OneOrMany[str] = Field(default_factory=list)
+    response_format: ResponseFormat | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+
+    @property
+    def streams(self) -> bool:
+        return self.stream
+
+    def query(self, source: Text | Chat | Tokens) -> Query:
+        query = super().query(source)
+        query.model = self.model
+        newer = self.max_completion_tokens
+        query.max_new_tokens = self.max_tokens if newer is None else newer
+        query.min_new_tokens = self.min_tokens
+        query.stop_strings = self.stop
+        query.constraint = self.response_format.constraint() if self.response_format else None
+        return query
+
+    @abstractmethod
+    def choice(self, index: int, call: Call, model: ServedModel) -> AsyncIterator[dict[str, Any]]:
+        """Yields a stream's choice in parts, and any other once, whole."""
+
+    async def answer(self, calls: Sequence[Call], model: ServedModel, request_id: str, reply: Reply) -> None:
+        envelope = {
+            "id": f"{self.id_prefix}-{request_id}",
+            "object": self.chunk_object if self.stream else self.whole_object,
+            "created": int(time.time()),
+            "model": model.name,
+        }
+        # Choices are encoded one by one, since a batch's logprobs all at once would hold up the event loop.
+        head = to_json(envelope).removesuffix(b"}") + b',"choices":['
+        tail = b'],"usage":null}' if self.stream_options.include_usage else b"]}"
+        wholes = [b""] * len(calls)
+
+        async def relay(index: int, call: Call) -> None:
+            async for part in self.choice(index, call, model):
+                if self.stream:
+                    await reply.event(head + to_json(part) + tail)
+                else:
+                    wholes[index] = to_json(part)
+
+        if self.stream:
+            await reply.open_stream()
+        await _together(relay(index, call) for index, call in enumerate(calls))
+        usage = b'],"usage":' + to_json(self._usage(calls)) + b"}"
+        if not self.stream:
+            return await reply.json(head + b",".join(wholes) + usage)
+        if self.stream_options.include_usage:
+            await reply.event(head + usage)
+        await reply.event(b"[DONE]")
+        await reply.close_stream()
+
+    def _usage(self, calls: Sequence[Call]) -> dict[str, Any]:
+        prompts = [call.usage for call in calls[:: self.n]]  # A prompt counts once, whatever n is.
+        prompt_tokens = sum(usage.prompt_tokens for usage in prompts)
+        completion_tokens = sum(call.usage.generated_tokens for call in calls)
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": sum(usage.cached_prompt_tokens for usage in prompts)},
+        }
+
+
+async def _together(work: Iterable[Coroutine[Any, Any, None]]) -> None:
+    """The first error ends the rest, and is raised as itself."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            for coroutine in work:
+                group.create_task(coroutine)
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
