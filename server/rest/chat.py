@@ -83,7 +83,7 @@ class ChatCompletion(Completion):
     names: ClassVar = {
         r"^chat\.template_arguments": "chat_template_kwargs",
         r"(chat\.)?require(_tool_call|d_tool)": "tool_choice",
-        r"^chat\.": "",
+        r"^chat\.|chat\.(?=tools)": "",
         r"^chat\b": "messages",
         r"\]\.parameters_json_schema": "].function.parameters",
         r"\]\.arguments_json": "].function.arguments",
@@ -138,7 +138,10 @@ class ChatCompletion(Completion):
         return chat
 
     async def choice(self, index: int, call: Call, model: ServedModel) -> AsyncIterator[dict[str, Any]]:
-        message: dict[str, Any] = {"role": "assistant"}
+        if self.stream:  # By itself, or OpenAI's Python client would count this chunk's logprobs twice.
+            opening = {"role": "assistant", "content": ""}
+            yield {"index": index, "delta": opening, "logprobs": None, "finish_reason": None}
+        message: dict[str, Any] = {} if self.stream else {"role": "assistant"}
         pieces: list[str] = []
         logprobs: list[dict[str, Any]] = []
         tool_calls = 0

@@ -76,8 +76,8 @@ class Generate(Api):
         r"^(prompt|tokens)\b": "inputs",
         r"^stopping\.(strings|token_ids)": "parameters.stop_sequences",
         r"^(sampling|stopping)\.|^(?=best_of|cache_salt|keep_last)": "parameters.",
-        r"^constraint\.regex": "parameters.regular_constraint",
-        r"^constraint\.json_schema": "parameters.guided_json",
+        r"constraint\.regex": "parameters.regular_constraint",
+        r"constraint\.json_schema": "parameters.guided_json",
         r"^request_id": "slotline-request-id",
         r"keep_last_prompt_tokens": "truncate_prompt_tokens",
     }

@@ -51,7 +51,7 @@ class Completion(Options, Api):
         r"(stopping\.)?min_new_tokens": "min_tokens",
         r"^stopping\.": "",
         r"max_new_tokens": "max_tokens",
-        r"^constraint(\.json_schema)?": "response_format",
+        r"constraint\.json_schema": "response_format",
         r"^request_id": "slotline-request-id",
         r"keep_last_prompt_tokens": "truncate_prompt_tokens",
     }
