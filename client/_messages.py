@@ -1,10 +1,11 @@
 """Turns Python arguments into request messages."""
 
+import json
 import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
-from slotline.v1.inference_pb2 import Chat, ChatMessage, GenerateRequest
+from slotline.v1.inference_pb2 import Chat, ChatMessage, GenerateRequest, Tool
 from slotline.v1.tokenizer_pb2 import TokenizeRequest
 
 Messages = Sequence[Mapping[str, Any] | ChatMessage]
@@ -18,6 +19,8 @@ class TokenizeOptions(TypedDict, total=False):
     template_arguments: Mapping[str, Any] | None
     continue_final_message: bool | None
     allow_special_tokens: bool | None
+    tools: Sequence[Mapping[str, Any] | Tool] | None
+    require_tool_call: bool | None
 
 
 class GenerateOptions(TokenizeOptions, total=False):
@@ -46,6 +49,10 @@ class GenerateOptions(TokenizeOptions, total=False):
     top_logprobs: int | None
     prompt_logprobs: bool | None
     keep_special_tokens: bool | None
+    json_schema: str | Mapping[str, Any] | None
+    regex: str | None
+    choices: Sequence[str] | None
+    lark_grammar: str | None
 
 
 def _keywords() -> dict[str, tuple[str, ...]]:
@@ -71,11 +78,16 @@ def generate_request(input: Input, options: Mapping[str, Any]) -> GenerateReques
     """The request always has an id, so that the caller can abort it, also through a proxy."""
     request = GenerateRequest()
     request.CopyFrom(input if isinstance(input, GenerateRequest) else GenerateRequest(**_input_field(input)))
+    kinds = [
+        name for name, path in KEYWORDS.items() if path[0] == "constraint" and options.get(name) is not None
+    ]
+    if len(kinds) > 1:  # the last would replace the others
+        raise TypeError(f"give one constraint, not {' and '.join(kinds)}")
     for keyword, value in options.items():
         if keyword not in KEYWORDS:
             raise TypeError(f"unknown keyword {keyword!r}; choose from {', '.join(sorted(KEYWORDS))}")
         if value is not None:
-            _set(request, keyword, [value] if keyword == "stop" and isinstance(value, str) else value)
+            _set(request, keyword, value)
     request.request_id = request.request_id or uuid.uuid4().hex
     return request
 
@@ -98,13 +110,34 @@ def _input_field(input: str | Messages | Sequence[int]) -> dict[str, Any]:
     raise TypeError("the input must be one string, a list of chat messages or a list of token ids")
 
 
+def _field_value(keyword: str, value: Any) -> Any:
+    """Turns the forms that are natural in Python into those that the field takes."""
+    match keyword, value:
+        case "stop", str():
+            return [value]
+        case "choices", str():
+            raise TypeError("expected a list of strings")
+        case "choices", _:
+            return {"options": value}
+        case "json_schema" | "parameters_json_schema", Mapping():
+            return json.dumps(dict(value))
+        case "tools", _:
+            return [
+                {name: _field_value(name, item) for name, item in tool.items()}
+                if isinstance(tool, Mapping)
+                else tool
+                for tool in value
+            ]
+    return value
+
+
 def _set(request: GenerateRequest, keyword: str, value: object) -> None:
     *groups, name = KEYWORDS[keyword]
     if groups == ["chat"] and not request.HasField("chat"):  # setting it would replace the input
         raise TypeError(f"{keyword} needs a list of chat messages as the input")
     message: Any = getattr(request, groups[0]) if groups else request
     try:
-        update = type(message)(**{name: value})
+        update = type(message)(**{name: _field_value(keyword, value)})
     except (TypeError, ValueError) as error:  # protobuf does not say which field
         raise type(error)(f"{keyword}: {error}") from None
     message.ClearField(name)

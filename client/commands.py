@@ -1,6 +1,8 @@
 """The commands that talk to a running server. Each imports what it needs, so that `--help` is quick."""
 
+import functools
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -20,6 +22,7 @@ Seed = Annotated[int | None, flag("--seed", "Makes sampling repeatable.", min=0,
 Wait = Annotated[
     float, flag("--wait", "Wait up to this long for the server to be SERVING.", metavar="SECONDS", min=0)
 ]
+_constraint = functools.partial(flag, rich_help_panel="The answer's form (at most one)")
 
 
 @commands.command()
@@ -34,6 +37,16 @@ def generate(
     seed: Seed = None,
     stop: Annotated[list[str] | None, flag("--stop", "End the answer before this text. Repeatable.")] = None,
     request_id: Annotated[str | None, flag("--request-id", "The id that `slotline abort` needs.")] = None,
+    json_schema: Annotated[
+        str | None, _constraint("--json-schema", "A JSON Schema, or a file of one.", metavar="JSON|FILE")
+    ] = None,
+    regex: Annotated[str | None, _constraint("--regex", "A regular expression.")] = None,
+    choice: Annotated[
+        list[str] | None, _constraint("--choice", "One of the possible answers. Repeatable.")
+    ] = None,
+    lark_grammar: Annotated[
+        Path | None, _constraint("--lark-grammar", "A Lark grammar.", metavar="FILE")
+    ] = None,
 ) -> None:
     """Continue a prompt, printing the text as it comes."""
     from slotline.v1.inference_pb2 import GenerateResponse
@@ -43,9 +56,15 @@ def generate(
 
     text = sys.stdin.buffer.read().decode("utf-8-sig") if prompt == "-" else prompt
     sampling = {"temperature": temperature, "top_p": top_p, "seed": seed}
+    if json_schema is not None and not json_schema.lstrip().startswith("{"):
+        json_schema = _read_text("--json-schema", Path(json_schema))
+    grammar = _read_text("--lark-grammar", lark_grammar) if lark_grammar else None
+    form = {"json_schema": json_schema, "regex": regex, "choices": choice or None, "lark_grammar": grammar}
+    if sum(value is not None for value in form.values()) > 1:
+        raise CommandError("give only one of --json-schema, --regex, --choice and --lark-grammar")
     request = generate_request(
         [{"role": "user", "content": text}] if chat else text,
-        {"max_new_tokens": max_new_tokens, "stop": stop, "request_id": request_id, **sampling},
+        {"max_new_tokens": max_new_tokens, "stop": stop, "request_id": request_id, **sampling, **form},
     )
     with common.connect() as client:
         if common.json:
@@ -53,6 +72,15 @@ def generate(
         else:
             with client.stream(request, timeout=common.timeout) as stream:
                 print_pieces(stream, GenerateResponse())
+
+
+def _read_text(option: str, file: Path) -> str:
+    try:
+        return file.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise CommandError(f"cannot read {option} {file}: {error.strerror}") from None
+    except UnicodeError:
+        raise CommandError(f"{option} {file} is not UTF-8: save it in that encoding") from None
 
 
 @commands.command()

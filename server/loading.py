@@ -6,6 +6,7 @@ import threading
 from concurrent.futures import Future
 from typing import TYPE_CHECKING
 
+from .generation.constraints.compiler import Compiler
 from .generation.model import ServedModel
 from .generation.sampling import checkpoint_defaults
 from .generation.tokenizer_loading import load_chat_template, load_tokenizer
@@ -47,4 +48,6 @@ def _load(settings: Settings) -> tuple["Engine", ServedModel]:
 
     engine = build_engine(checkpoint, settings.engine)
     eos_ids = frozenset(token for token in checkpoint.eos_ids if 0 <= token < engine.info.vocab_size)
-    return engine, ServedModel(settings.name, engine.info, eos_ids, defaults, tokenizer, chat_template)
+    compiler = Compiler(tokenizer, engine.info.vocab_size, eos_ids) if tokenizer and eos_ids else None
+    model = ServedModel(settings.name, engine.info, eos_ids, defaults, tokenizer, chat_template, compiler)
+    return engine, model

@@ -122,7 +122,8 @@ class Call:
         elif self.request and ids and ids[-1] in self.request.stop_ids:
             self.reason = FinishReason.EOS if ids[-1] in self._eos_ids else FinishReason.STOP
         elif ending.outcome is Outcome.FAILED:
-            self._error = CallError(Code.INTERNAL, f"generation failed: {ending.error[:300]}")
+            failure = CallError(Code.INTERNAL, f"generation failed: {ending.error[:300]}")
+            self._error = self._transcript.constraint_error or failure
         elif ending.outcome is Outcome.ABORTED and self._overflowed:
             problem = f"the reader fell behind by more than the stream's buffer of {STREAM_BUFFER} tokens"
             self._error = CallError(Code.RESOURCE_EXHAUSTED, f"{problem} and logprobs: read faster")

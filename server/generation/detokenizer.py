@@ -3,14 +3,20 @@
 from codecs import utf_8_decode
 from collections.abc import Sequence
 
-from .tokenizer import Tokenizer
+from .tokenizer import Spellings, Tokenizer
 
 
 class Detokenizer:
-    def __init__(self, tokenizer: Tokenizer, keep_special: bool, context: Sequence[int] = ()) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        keep_special: bool,
+        context: Sequence[int] = (),
+        spellings: Spellings | None = None,
+    ) -> None:
         """`context` is what the ids continue. Its own text is not returned."""
         self._tokenizer = tokenizer
-        self._spell = tokenizer.spellings(keep_special).__getitem__
+        self._spell = (tokenizer.spellings(keep_special) if spellings is None else spellings).__getitem__
         self._at_start = not any(map(self._spell, reversed(context)))
         # The start of a character, which has at most 3 bytes and so lies in at most 3 tokens.
         tail = b"".join(map(tokenizer.spellings(keep_special=True).__getitem__, context[-3:]))

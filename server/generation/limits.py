@@ -12,6 +12,12 @@ LISTED_IDS = 1024  # stop ids, and biases
 TOP_LOGPROBS = 20
 CHAT_MESSAGES = 4096
 TEMPLATE_ARGUMENT_BYTES = 64 << 10
+TOOLS = 128
+TOOL_CALLS = 4096  # in all of a chat's messages
+SCHEMA_BYTES = 256 << 10  # and those of all choices, or of all tools
+REGEX_BYTES = 16 << 10
+LARK_BYTES = 64 << 10
+CHOICES = 4096
 
 
 def text_bytes(context_length: int) -> int:
@@ -22,6 +28,11 @@ def text_bytes(context_length: int) -> int:
 def check_count(field: str, items: Sized, limit: int) -> None:
     if len(items) > limit:
         raise invalid(field, f"has {len(items)} entries; the limit is {limit}")
+
+
+def check_tool_calls(count: int) -> None:
+    if count > TOOL_CALLS:
+        raise invalid("chat.messages", f"has {count} tool calls; the limit is {TOOL_CALLS}")
 
 
 def check_bytes(field: str, size: int, limit: int) -> None:

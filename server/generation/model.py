@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from ..engine.options import EngineInfo
 from .chat import ChatTemplate
+from .constraints.compiler import Compiler
 from .errors import CallError, Code
 from .tokenizer import Tokenizer
 
@@ -17,6 +18,7 @@ class ServedModel:
     sampling_defaults: Mapping[str, float]
     tokenizer: Tokenizer | None
     chat_template: ChatTemplate | None
+    compiler: Compiler | None
 
     def require_tokenizer(self, field: str) -> Tokenizer:
         if self.tokenizer is None:
@@ -34,3 +36,10 @@ class ServedModel:
             )
             raise CallError(Code.FAILED_PRECONDITION, message, "chat")
         return self.chat_template
+
+    def require_compiler(self, field: str) -> Compiler:
+        self.require_tokenizer(field)
+        if self.compiler is None:
+            message = f"{field} needs an EOS id to end the answer: set eos_token_id in generation_config.json"
+            raise CallError(Code.FAILED_PRECONDITION, message, field)
+        return self.compiler

@@ -1,25 +1,40 @@
 """The slow work between a query's arrival and the queue: its prompt's tokens, and its constraint."""
 
 import asyncio
+import dataclasses
+from collections.abc import Awaitable, Sequence
+from typing import TypeVar
 
 from ..engine.request import Request
 from . import texts, validation
+from .constraints import grammars
 from .model import ServedModel
 from .query import Query, Tokens
+
+T = TypeVar("T")
 
 
 def prepare(query: Query, model: ServedModel) -> asyncio.Future[Request]:
     """A short, unconstrained query is done at once. Cancelling the future abandons the work."""
-    prompt = None if isinstance(query.input, Tokens) else texts.tokenize(query.input, model)
-    if prompt is not None and not prompt.done():
-        task = asyncio.create_task(_finish(query, prompt, model))
-        task.add_done_callback(lambda _: prompt.cancel())
-        return task
-    ids = query.input.ids if isinstance(query.input, Tokens) else prompt.result() if prompt else ()
-    done: asyncio.Future[Request] = asyncio.get_running_loop().create_future()
-    done.set_result(validation.build_request(query, ids, model))
-    return done
+    source, field = query.input, grammars.constrained_field(query)
+    prompt = _done(source.ids) if isinstance(source, Tokens) else texts.tokenize(source, model)
+    if prompt.done() and not field:
+        return _done(validation.build_request(query, prompt.result(), model))
+    task = asyncio.create_task(_finish(query, prompt, field, model))
+    task.add_done_callback(lambda _: prompt.cancel())  # The task may be cancelled before it awaits it.
+    return task
 
 
-async def _finish(query: Query, prompt: asyncio.Future[list[int]], model: ServedModel) -> Request:
-    return validation.build_request(query, await prompt, model)
+async def _finish(query: Query, prompt: Awaitable[Sequence[int]], field: str, model: ServedModel) -> Request:
+    request = validation.build_request(query, await prompt, model)
+    if not field:
+        return request
+    tools = model.chat_template.tools if model.chat_template else None
+    matcher = await model.require_compiler(field).compile(query, field, tools)
+    return dataclasses.replace(request, constraint=matcher)
+
+
+def _done(result: T) -> asyncio.Future[T]:
+    future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+    future.set_result(result)
+    return future

@@ -24,8 +24,8 @@ class Tokenizer:
             self.backend.no_truncation()
             self.backend.no_padding()
         self._size = len(wrapped)
-        self._anchor = self.encode("a", add_special_tokens=False)[-1:]
-        self._anchor_length = len(self._decode(self._anchor, keep_special=True))
+        self.anchor = self.encode("a", add_special_tokens=False)[-1:]  # what follows it is mid-text
+        self._anchor_length = len(self._decode(self.anchor, keep_special=True))
         self._spellings = {keep: Spellings(self, keep) for keep in (False, True)}
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
@@ -45,7 +45,7 @@ class Tokenizer:
         """The bytes that a token adds in the middle of a text. None, if the tokenizer does not know it."""
         if self.backend is None and token >= self._size:
             return b""
-        text = self._decode([*self._anchor, token], keep_special)[self._anchor_length :]
+        text = self._decode([*self.anchor, token], keep_special)[self._anchor_length :]
         if "\ufffd" not in text:
             return text.encode()
         # Probably part of a character, so that only the vocabulary has its bytes.

@@ -3,11 +3,14 @@
 from collections.abc import Sequence
 
 from ..engine.request import Request, Score
+from .constraints.matcher import Matcher
 from .delta import Delta, FinishReason, TokenLogprob
 from .detokenizer import Detokenizer
+from .errors import CallError
 from .model import ServedModel
-from .query import Query
+from .query import Chat, Query
 from .stops import StopScanner
+from .tools.scanner import CallScanner
 
 # Keeps a delta far below a client's 4 MiB limit, and the event loop's turn short.
 _LOGPROBS_PER_DELTA = 1024
@@ -25,15 +28,26 @@ class Transcript:
         self._taken = 0
         self._prompt_taken = 1  # the first token has no score
         self._scores_per_delta = _LOGPROBS_PER_DELTA // (1 + request.top_logprobs)
-        self._spellings = self._detokenizer = None
+        self._spellings = self._detokenizer = self._calls = with_markers = None
+        if isinstance(query.input, Chat) and query.input.tools:
+            tools = model.require_chat_template().tools
+            self._calls = CallScanner(tools.require_format(), query.input)
+            with_markers = None if query.keep_special_tokens else tools.spellings
         if model.tokenizer is not None:
             context = () if model.info.encoder_decoder else request.prompt
-            self._detokenizer = Detokenizer(model.tokenizer, query.keep_special_tokens, context)
+            if request.constraint is not None:  # The text is what was matched, to its first space.
+                context = model.tokenizer.anchor
+            self._detokenizer = Detokenizer(model.tokenizer, query.keep_special_tokens, context, with_markers)
             self._spellings = model.tokenizer.spellings(keep_special=True)
 
     @property
     def has_news(self) -> bool:
         return self._taken < len(self.ids) or bool(self.prompt_scores)
+
+    @property
+    def constraint_error(self) -> CallError | None:
+        matcher = self._request.constraint
+        return matcher.error if isinstance(matcher, Matcher) else None
 
     def scan(self, token: int) -> bool:
         """Looks for stop strings, after each token. Returns whether this one completes a match."""
@@ -63,11 +77,14 @@ class Transcript:
             delta.text = self._decode(delta.token_ids) if self.stops is None else self.stops.take(final)
             if final and not (self.stops and self.stops.match):
                 delta.text += self._detokenizer.flush()
+            if self._calls is not None:
+                delta.text, delta.tool_calls = self._calls.add(delta.text, final)
         return delta
 
     def finish_reason(self, reason: FinishReason) -> FinishReason:
         """Refines the reason why generation ended, once everything has been taken."""
-        return reason
+        called = self._calls is not None and self._calls.found
+        return FinishReason.TOOL_CALLS if called and reason is FinishReason.EOS else reason
 
     def _decode(self, ids: Sequence[int]) -> str:
         assert self._detokenizer is not None

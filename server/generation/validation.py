@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 from ..engine.options import EngineInfo
-from ..engine.request import Constraint, Request
+from ..engine.request import Request
 from . import limits, sampling
+from .constraints import grammars
 from .errors import CallError, Code, invalid, quote
 from .model import ServedModel
 from .query import Chat, Query, Text, Tokens
@@ -36,10 +37,12 @@ def check_query(query: Query, model: ServedModel) -> None:
             raise invalid("stopping.strings", "has an empty string, which would match at once: remove it")
         limits.check_bytes("stopping.strings", len(string.encode()), limits.STOP_STRING_BYTES)
 
+    if field := grammars.constrained_field(query):
+        grammars.check(query, field)
+        model.require_compiler(field)
 
-def build_request(
-    query: Query, prompt: Sequence[int], model: ServedModel, constraint: Constraint | None = None
-) -> Request:
+
+def build_request(query: Query, prompt: Sequence[int], model: ServedModel) -> Request:
     info, field = model.info, _INPUT_FIELDS[type(query.input)]
     length = min(len(prompt), query.keep_last_prompt_tokens or len(prompt))
     max_new_tokens = _fit_context(field, length, query.max_new_tokens, info)
@@ -64,7 +67,6 @@ def build_request(
         top_logprobs=query.top_logprobs,
         priority=query.priority,
         cache_salt=query.cache_salt,
-        constraint=constraint,
     )
 
 

@@ -8,7 +8,21 @@ from slotline.v1 import tokenizer_pb2
 
 from ..generation import limits
 from ..generation.errors import invalid
-from ..generation.query import Chat, Message, Query, SamplingChoices, Text, Tokens
+from ..generation.query import (
+    Chat,
+    Choices,
+    Constraint,
+    JsonSchema,
+    LarkGrammar,
+    Message,
+    Query,
+    Regex,
+    SamplingChoices,
+    Text,
+    Tokens,
+    Tool,
+    ToolCall,
+)
 
 
 def read_query(request: pb.GenerateRequest) -> Query:
@@ -37,7 +51,22 @@ def read_query(request: pb.GenerateRequest) -> Query:
         query.top_logprobs = output.top_logprobs
         query.prompt_logprobs = output.prompt_logprobs
         query.keep_special_tokens = output.keep_special_tokens
+    if request.HasField("constraint"):
+        query.constraint = _read_constraint(request.constraint)
     return query
+
+
+def _read_constraint(constraint: pb.Constraint) -> Constraint:
+    match constraint.WhichOneof("kind"):
+        case "json_schema":
+            return JsonSchema(constraint.json_schema)
+        case "regex":
+            return Regex(constraint.regex)
+        case "choices":
+            return Choices(constraint.choices.options)
+        case "lark_grammar":
+            return LarkGrammar(constraint.lark_grammar)
+    raise invalid("constraint", "has no kind: set json_schema, regex, choices or lark_grammar")
 
 
 def read_text(request: pb.GenerateRequest | tokenizer_pb2.TokenizeRequest) -> Text | Chat:
@@ -52,14 +81,23 @@ def read_text(request: pb.GenerateRequest | tokenizer_pb2.TokenizeRequest) -> Te
 def _read_chat(chat: pb.Chat) -> Chat:
     # Checked before they are copied, which for millions of entries would hold up the event loop.
     limits.check_count("chat.messages", chat.messages, limits.CHAT_MESSAGES)
+    limits.check_count("chat.tools", chat.tools, limits.TOOLS)
+    limits.check_tool_calls(sum(len(message.tool_calls) for message in chat.messages))
     arguments = chat.template_arguments
     limits.check_bytes("chat.template_arguments", arguments.ByteSize(), limits.TEMPLATE_ARGUMENT_BYTES)
     return Chat(
-        messages=[Message(message.role, message.content) for message in chat.messages],
+        messages=[_read_message(message) for message in chat.messages],
         template_arguments={name: _read_value(value) for name, value in arguments.fields.items()},
         continue_final_message=chat.continue_final_message,
         allow_special_tokens=chat.allow_special_tokens,
+        tools=[Tool(tool.name, tool.description, tool.parameters_json_schema) for tool in chat.tools],
+        require_tool_call=chat.require_tool_call,
     )
+
+
+def _read_message(message: pb.ChatMessage) -> Message:
+    calls = [ToolCall(call.id, call.name, call.arguments_json) for call in message.tool_calls]
+    return Message(message.role, message.content, calls, message.tool_call_id)
 
 
 def _read_value(value: struct_pb2.Value) -> Any:

@@ -17,6 +17,8 @@ def write_delta(delta: Delta, request_id: str, model: str) -> pb.GenerateRespons
     if delta.logprobs or delta.prompt_logprobs:
         response.logprobs.extend(_logprobs(delta.logprobs))
         response.prompt_logprobs.extend(_logprobs(delta.prompt_logprobs))
+    for call in delta.tool_calls:
+        response.tool_calls.add(id=call.id, name=call.name, arguments_json=call.arguments_json)
     if delta.finish is not None:
         response.MergeFrom(_finish(delta.finish, model))
     return response

@@ -1,0 +1,95 @@
+"""Checks a query's constraint, and writes it and any required tool call as one llguidance grammar."""
+
+import json
+from typing import Any
+
+import llguidance
+
+from .. import limits
+from ..errors import invalid
+from ..json_text import read_object
+from ..query import Chat, Choices, Constraint, JsonSchema, LarkGrammar, Query, Regex
+from ..tools import inputs
+from ..tools.support import ToolSupport
+
+_KINDS = {
+    JsonSchema: ("constraint.json_schema", limits.SCHEMA_BYTES),
+    Regex: ("constraint.regex", limits.REGEX_BYTES),
+    Choices: ("constraint.choices", limits.SCHEMA_BYTES),
+    LarkGrammar: ("constraint.lark_grammar", limits.LARK_BYTES),
+}
+# Forcing would run the tokenizer, which is Python here, on the scheduler thread. Without it, the model
+# chooses how the fixed parts of an answer are cut into tokens.
+_OPTIONS = '%llguidance {"no_forcing": true}\n'
+
+
+def constrained_field(query: Query) -> str:
+    """The field that constrains this query's answer. Empty, if none does."""
+    if query.constraint is not None:
+        return _KINDS[type(query.constraint)][0]
+    return "chat.require_tool_call" if isinstance(query.input, Chat) and query.input.require_tool_call else ""
+
+
+def check(query: Query, field: str) -> None:
+    """The checks that are quick enough for the event loop."""
+    if query.min_new_tokens or query.ignore_eos:
+        other = "stopping.ignore_eos" if query.ignore_eos else "stopping.min_new_tokens"
+        raise invalid(other, f"cannot be used with {field}, which decides where the answer may end")
+    constraint = query.constraint
+    if constraint is None:
+        return
+    if isinstance(query.input, Chat) and query.input.require_tool_call:
+        raise invalid(field, "would never apply, as chat.require_tool_call allows only calls: unset one")
+    texts = constraint.options if isinstance(constraint, Choices) else [constraint.text]
+    limits.check_count(field, texts, limits.CHOICES)
+    limits.check_bytes(field, sum(len(text.encode()) for text in texts), _KINDS[type(constraint)][1])
+    if not any(texts):
+        raise invalid(field, "is empty: fill it in, or leave the constraint unset")
+
+
+def write(query: Query, field: str, support: ToolSupport | None) -> str:
+    """Each schema is a grammar of its own, so that its `$ref`s stay its own."""
+    parts: list[dict[str, Any]] = []
+    starts, rules = [], ""
+    if query.constraint is not None:
+        parts.append({"name": "answer", **_answer(query.constraint, field)})
+        starts.append("@answer")
+    if isinstance(chat := query.input, Chat) and chat.tools:
+        assert support is not None
+        symbols = {}
+        for index, tool in enumerate(chat.tools):
+            if chat.required_tool in ("", tool.name):
+                schema = inputs.parameters(index, tool) | {"type": "object"}
+                if not schema.get("properties") and schema.keys() <= {"type", "properties", "required"}:
+                    schema["additionalProperties"] = bool(schema.get("required"))  # It takes no arguments.
+                parts.append({"name": f"tool_{index}", **_compact(schema)})
+                symbols[tool.name] = f"@tool_{index}"
+        special = support.special_markers
+        rules = support.require_format().grammar(
+            symbols,
+            several=not (chat.required_tool or chat.single_tool_call),
+            marker=lambda marker: f"<[{special[marker]}]>" if marker in special else json.dumps(marker),
+        )
+        starts.append("calls")
+    top = {"lark_grammar": f"{_OPTIONS}start: {' | '.join(starts)}\n{rules}"}
+    return json.dumps({"grammars": [top, *parts]})
+
+
+def _answer(constraint: Constraint, field: str) -> dict[str, Any]:
+    match constraint:
+        case JsonSchema(text):
+            return _compact(read_object(field, text))
+        case Regex(text):
+            if (len(text) - len(text.rstrip("\\"))) % 2:  # llguidance would drop it
+                raise invalid(field, "ends in a lone backslash")
+            # Whoever writes \d means 0 to 9, and not every script's digits.
+            return {"lark_grammar": f"start: /{llguidance.regex_to_lark(text, 'd')}/"}
+        case Choices(options):
+            return {"lark_grammar": f"start: CHOICE\nCHOICE: {' | '.join(map(json.dumps, options))}"}
+        case LarkGrammar(text):
+            return {"lark_grammar": text.removeprefix("\ufeff")}
+
+
+def _compact(schema: dict[str, Any]) -> dict[str, Any]:
+    """This replaces any options of the caller's, some of which would let keywords go unenforced."""
+    return {"json_schema": schema | {"x-guidance": {"whitespace_flexible": False}}}

@@ -1,0 +1,1 @@
+"""Tool calls: into the chat template, and out of the answer."""
