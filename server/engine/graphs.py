@@ -16,9 +16,8 @@ Function = Callable[[Tensor, int], None]
 
 
 def padded_sizes(largest: int) -> list[int]:
-    """Padding is free while a step only waits for its weights, and costs its share of the time after that."""
-    sizes = [1, 2, 4, 8, *range(16, 256, 16), *range(256, 1024, 32), *range(1024, 2048, 64)]
-    sizes += [*range(2048, 4096, 256), *range(4096, largest, 512)]
+    """Matrix products work in tiles of 128 tokens, and are no faster at the sizes in between."""
+    sizes = [1, 2, 4, 8, 16, 32, 64, 96, 128, 192, *range(256, 2048, 128), *range(2048, largest, 256)]
     return [size for size in sizes if size < largest] + [largest]
 
 

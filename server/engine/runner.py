@@ -127,6 +127,11 @@ class Runner:
             result.prompt_scores.setdefault(sequence, []).append(score)
         return result
 
+    def logits_at(self, tokens: Tensor) -> Tensor:
+        """For some of the last batch's tokens, by their places in it."""
+        logits = self._logits.new_empty(len(tokens), self._logits.shape[1])
+        return self._model.logits(self._hidden[tokens], logits)
+
     def _load(self, program: Graphs | Direct, layout: Layout, attention: list[Spans]) -> None:
         """The upload is the padded inputs, then each attention's spans, at offsets that the size decides."""
         count = layout.inputs.shape[1]
@@ -181,8 +186,7 @@ class Runner:
         top = max(chunk.sequence.request.top_logprobs for chunk in chunks)
         pieces = []
         for source, target in upload(np.stack((sources, targets)), self._device).split(scoring.PIECE, dim=1):
-            logits = self._logits.new_empty(len(source), self._logits.shape[1])
-            pieces.append(scoring.score(self._model.logits(self._hidden[source], logits), target, top))
+            pieces.append(scoring.score(self.logits_at(source), target, top))
         return pieces
 
     # What follows is captured in graphs: it reads nothing but its upload and buffers that never move.

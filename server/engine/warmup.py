@@ -4,6 +4,7 @@ from functools import cache
 
 import torch
 
+from . import scoring
 from .request import Outcome, Request, Sampling
 from .runner import Runner
 from .scheduler import Limits, Scheduler
@@ -25,7 +26,9 @@ def compile_kernels(runner: Runner) -> int:
             for graphs in runner.graphs:
                 # Tiles change only at powers of two.
                 graphs.capture([s for s in graphs.sizes if s.bit_count() == 1 or s == graphs.sizes[-1]], pool)
-        temporaries = torch.cuda.memory_reserved() - before
+            temporaries = torch.cuda.memory_reserved() - before
+            for bits in range(scoring.PIECE.bit_length()):  # prompts are scored outside the graphs
+                runner.logits_at(runner.cache.new_zeros(1 << bits, dtype=torch.int64))
     for graphs in runner.graphs:
         graphs.forget()
     launch.compile_all(calls)

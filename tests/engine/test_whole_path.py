@@ -10,6 +10,7 @@ from slotline.server import kernels
 from slotline.server.engine import graphs
 from slotline.server.engine.runner import Runner
 from slotline.v1.inference_pb2 import FINISH_REASON_ABORTED
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from tests.kernels.conftest import gpu  # noqa: F401
@@ -17,6 +18,8 @@ from tests.serving import joined, serve
 
 VOCABULARY = 1000
 FOREVER = {"stopping": {"ignore_eos": True}, "output": {"logprobs": True}}
+# cuDNN's attention compiles a plan for every new length.
+WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def save_llama(folder, hidden, layers):
@@ -36,6 +39,7 @@ def save_llama(folder, hidden, layers):
 
 
 @torch.no_grad()
+@sdpa_kernel(WITHOUT_CUDNN)
 def oracle(model, exchanges, skipped_positions=0):
     found = []
     for prompt, response in exchanges:

@@ -38,9 +38,9 @@ def ints(*shape):
     return empty(*shape, dtype=torch.int32)
 
 
-def attend(heads, scoring, dtype=torch.bfloat16, causal=True):
-    plan = gpu.plan_attention(ints(9), ints(4, 8192), ints(64), heads, causal)
-    queries, cache = empty(64, heads.query, heads.size, dtype=dtype), empty(2, 9, *heads[1:], dtype=dtype)
+def attend(heads, scoring, dtype=torch.bfloat16, causal=True, count=64):
+    plan = gpu.plan_attention(ints(9), ints(4, 8192), ints(count), heads, causal)
+    queries, cache = empty(count, heads.query, heads.size, dtype=dtype), empty(2, 9, *heads[1:], dtype=dtype)
     gpu.attend(queries, cache, plan, scoring)
 
 
@@ -62,6 +62,8 @@ def launch_everything(all_shapes):
     attend(Heads(32, 8, 128), Scoring(0.1))
     attend(Heads(16, 8, 256), Scoring(0.1, softcap=50.0, window=4096))
     if all_shapes:
+        attend(Heads(32, 8, 128), Scoring(0.1), count=8192)
+        attend(Heads(71, 1, 64), Scoring(0.1))
         attend(Heads(48, 1, 128), Scoring(0.1))
         attend(Heads(32, 1, 256), Scoring(0.1))
         attend(Heads(32, 32, 80), Scoring(0.1, slopes=empty(32, dtype=torch.float32)))

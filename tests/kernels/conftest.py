@@ -34,13 +34,13 @@ def exact(tensor):
 
 @pytest.fixture
 def gpu(monkeypatch):
-    """The Triton kernels: on the GPU if there is one, else interpreted as on a small card."""
+    """The Triton kernels: on the GPU if there is one, else interpreted as on a small sm_90 card."""
     pytest.importorskip("triton")
     from slotline.server.kernels import gpu
     from slotline.server.kernels.gpu import launch
 
     if os.environ.get("TRITON_INTERPRET"):
-        monkeypatch.setattr(launch, "card", lambda: launch.Card(6, 227 << 10, hopper=False))
+        monkeypatch.setattr(launch, "card", lambda: launch.Card(6, 227 << 10, hopper=True))
     torch.manual_seed(0)
     return gpu
 

@@ -107,7 +107,7 @@ def test_a_pool_past_two_to_the_31_elements(gpu, dtype):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_more_items_than_programs(gpu, dtype):
-    sequences = [(1, 1 + 7 * i % 190) for i in range(400)] + [(1, 5000), (700, 1500)] + [(2, 5)] * 100
+    sequences = [(1, 1 + 7 * i % 190) for i in range(400)] + [(1, 5000), (1700, 2500)] + [(2, 5)] * 100
     compare(gpu, Target("cuda", dtype), Heads(32, 8, 64), sequences)
 
 

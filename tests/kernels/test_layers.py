@@ -5,7 +5,7 @@ import torch
 from slotline.server.kernels import twins
 from slotline.server.kernels.interface import Experts, Norm, RowState
 
-from .conftest import exact
+from .conftest import Target, exact
 
 
 def make_norm(target, width, centered=False):
@@ -48,7 +48,8 @@ LINEARS = {
 @pytest.mark.parametrize("kind", LINEARS)
 @pytest.mark.parametrize(("count", "depth"), [(1, 72), (1, 4168), (3, 328), (16, 512), (41, 200), (300, 72)])
 def test_linear(gpu, target, kind, count, depth):
-    options, rows = LINEARS[kind], 38 if target.device == "cpu" else 2 * 1031
+    # Enough rows that the card does not leave a few tokens to cuBLAS.
+    options, rows = LINEARS[kind], 2 * 2063 if target.device == "cuda" else 38 if count == 1 else 150
     x, weight = target.random(count, depth), target.random(rows, depth, scale=depth**-0.5)
     bias = target.random(rows) if "bias" in options else None
     norm, twin_norm = make_norm(target, depth, options["norm"]) if "norm" in options else (None, None)
@@ -59,6 +60,16 @@ def test_linear(gpu, target, kind, count, depth):
     actual = gpu.linear(x, weight, bias, norm=norm, **shared, **into)
     target.check(actual, expected)
     assert all(actual is tensor for tensor in into.values())
+
+
+@pytest.mark.parametrize(("count", "width"), [(41, 88), (100, 88), (129, 200), (2100, 136)])
+def test_gated_products_of_many_tokens(gpu, target, count, width):
+    if target == Target("cpu", torch.float32):
+        pytest.skip("float32 goes to cuBLAS")
+    width += 4096 if target.device == "cuda" else 0
+    x, weight = target.random(count, 136), target.random(2 * width, 136, scale=136**-0.5)
+    expected = twins.linear(exact(x), exact(weight), activation="silu", gated=True)
+    target.check(gpu.linear(x, weight, activation="silu", gated=True), expected)
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ def activate_rows(x: Tensor, activation: Activation, gated: bool) -> Tensor:
 @triton.jit
 def activate(x, ACTIVATION: tl.constexpr):
     if ACTIVATION == "silu":
-        x = x * tl.sigmoid(x)
+        x = x / (1 + tl.exp2(x * -1.4426950408889634))  # exp2 is one instruction, and exp is four
     elif ACTIVATION == "gelu":
         x = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
     elif ACTIVATION == "gelu_tanh":  # (1 + tanh(u)) / 2 = sigmoid(2u)

@@ -17,9 +17,10 @@ from . import launch
 from .launch import let_next_start, run, wait
 
 _ITEM = tl.constexpr(work.ITEM_WORDS)
+_TILE_ROWS = tl.constexpr(work.TILE_ROWS)
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _NOTHING = tl.constexpr(-1e30)  # the top score of a row that has seen no key; -inf would make NaNs
-_MOST_PROGRAMS = 2048  # each takes every so-manyth item; an idle one still costs time
+_MOST_PROGRAMS = 4096  # each takes every so-manyth item; an idle one still costs time
 
 
 @dataclass(frozen=True)
@@ -34,9 +35,10 @@ class Plan:
 
 
 class Blocks(NamedTuple):
+    rows: int
     keys: int
     warps: int
-    stages: int
+    stages: int  # a key's slot is loaded before the key, so 3 stages look one block ahead, and 5 look two
 
 
 def plan_attention(packed: Tensor, table: Tensor, positions: Tensor, heads: Heads, causal: bool) -> Plan:
@@ -54,14 +56,24 @@ def plan_attention(packed: Tensor, table: Tensor, positions: Tensor, heads: Head
     )
 
 
-def choose_blocks(width: int, itemsize: int, tile: bool) -> Blocks:
+def tile_blocks(count: int, width: int, itemsize: int) -> Blocks:
     """`width` is the padded head size."""
-    roomy = launch.card().shared_memory >= 160 << 10
-    key_bytes = width * itemsize
-    if tile:
-        keys = max(16, min(64, (16384 if roomy else 8192) // key_bytes))
-        return Blocks(keys, warps=4 if launch.card().hopper else 8, stages=3 if itemsize == 2 else 1)
-    return Blocks(max(16, min(128, (32768 if roomy else 16384) // key_bytes)), warps=4, stages=2)
+    card = launch.card()
+    if itemsize > 2:
+        return Blocks(32, 16, warps=4, stages=1)
+    if width > 128:
+        return Blocks(64, 32 if card.shared_memory >= 160 << 10 else 16, warps=4, stages=3)
+    if not card.hopper:
+        return Blocks(128, 64 if card.shared_memory >= 160 << 10 else 32, warps=8, stages=3)
+    # The taller one is a little faster, once a step has enough of them for every multiprocessor.
+    return Blocks(256, 64, warps=8, stages=5) if count > 2048 else Blocks(128, 64, warps=4, stages=3)
+
+
+def split_blocks(group: int, width: int, itemsize: int) -> Blocks:
+    """As few warps as have the registers for it: many small programs keep the most loads in flight."""
+    rows = max(16, triton.next_power_of_2(group))
+    warps = min(8, max(1, rows * width * itemsize // 4096))
+    return Blocks(rows, 32, warps, stages=5) if itemsize == 2 else Blocks(rows, 16, warps, stages=1)
 
 
 def attend(queries: Tensor, cache: Tensor, plan: Plan, scoring: Scoring) -> Tensor:
@@ -70,8 +82,8 @@ def attend(queries: Tensor, cache: Tensor, plan: Plan, scoring: Scoring) -> Tens
     group, width = heads.query // heads.kv, max(16, triton.next_power_of_2(size))
     out = queries.new_empty(count, query_heads * size)
     arguments = (
-        queries, cache[0], cache[1], out, plan.packed, plan.table, plan.positions, plan.parts, plan.part_weights,
-        scoring.slopes, scoring.distance_bias, plan.table.stride(0),
+        queries, cache[0], cache[1], out, plan.packed, plan.table, plan.positions,
+        plan.parts, plan.part_weights, scoring.slopes, scoring.distance_bias, plan.table.stride(0),
     )  # fmt: skip
     constants = {
         "KV_HEADS": heads.kv, "GROUP": group, "SIZE": size, "WIDTH": width,
@@ -79,40 +91,42 @@ def attend(queries: Tensor, cache: Tensor, plan: Plan, scoring: Scoring) -> Tens
         "REACH": 0 if scoring.distance_bias is None else scoring.distance_bias.shape[1] // 2,
     }  # fmt: skip
     if count > work.SPLITS_ONLY:
-        blocks = choose_blocks(width, queries.element_size(), tile=True)
-        programs = min(2 * _MOST_PROGRAMS, (count // work.tile_tokens(heads) + 16) * heads.kv)
+        blocks = tile_blocks(count, width, queries.element_size())
+        jobs = (count // work.tile_tokens(heads) + 8) * (work.TILE_ROWS // blocks.rows) * heads.kv
         run(
-            _attend_tiles, (programs,), *arguments, **constants,
-            ROWS=work.tile_rows(heads), KEYS=blocks.keys, num_warps=blocks.warps, num_stages=blocks.stages,
+            _attend_tiles, (min(_MOST_PROGRAMS, jobs),), *arguments, **constants,
+            ROWS=blocks.rows, KEYS=blocks.keys, num_warps=blocks.warps, num_stages=blocks.stages,
         )  # fmt: skip
-    blocks = choose_blocks(width, queries.element_size(), tile=False)
-    programs = min(_MOST_PROGRAMS, (count + work.wanted_splits(heads)) * heads.kv)
-    padded_group = triton.next_power_of_2(group)
+    blocks = split_blocks(group, width, queries.element_size())
+    jobs = (min(count, max(len(plan.table), work.SPLITS_ONLY)) + work.wanted_splits(heads)) * heads.kv
+    merged = max(1, min(16, 4096 // (triton.next_power_of_2(group) * width)))
     run(
-        _attend_splits, (programs,), *arguments, plan.arrivals, **constants,
-        ROWS=max(16, padded_group), KEYS=blocks.keys, MERGED=max(1, min(16, 4096 // (padded_group * width))),
-        num_warps=blocks.warps, num_stages=blocks.stages,
+        _attend_splits, (min(_MOST_PROGRAMS, jobs),), *arguments, plan.arrivals, **constants,
+        ROWS=blocks.rows, KEYS=blocks.keys, MERGED=merged, num_warps=blocks.warps, num_stages=blocks.stages,
     )  # fmt: skip
     return out
 
 
 @triton.jit(do_not_specialize_on_alignment=["positions"])
 def _attend_tiles(
-    queries, keys, values, out, packed, table, positions, parts, part_weights, slopes, distance_bias, table_stride,
+    queries, keys, values, out, packed, table, positions,
+    parts, part_weights, slopes, distance_bias, table_stride,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr,
-    SCALE: tl.constexpr, SOFTCAP: tl.constexpr, WINDOW: tl.constexpr, CAUSAL: tl.constexpr, REACH: tl.constexpr,
-    ROWS: tl.constexpr, KEYS: tl.constexpr, PDL: tl.constexpr,
+    SCALE: tl.constexpr, SOFTCAP: tl.constexpr, WINDOW: tl.constexpr, CAUSAL: tl.constexpr,
+    REACH: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     let_next_start(PDL)
     tiles, tile_count = packed + 2 + tl.load(packed) * _ITEM, tl.load(packed + 1)
     first_parts = tiles + tile_count * _ITEM
-    wait(PDL)
-    for job in range(tl.program_id(0), tile_count * KV_HEADS, tl.num_programs(0)):
-        item, kv_head = tiles + job // KV_HEADS * _ITEM, job % KV_HEADS
+    for job in range(tl.program_id(0), tile_count * (_TILE_ROWS // ROWS) * KV_HEADS, tl.num_programs(0)):
+        tile, kv_head = job // KV_HEADS * ROWS // _TILE_ROWS, job % KV_HEADS
+        item, first_row = tiles + tile * _ITEM, job // KV_HEADS * ROWS - tile * _TILE_ROWS
         first_token, token_count, row = tl.load(item), tl.load(item + 1), tl.load(item + 2)
         start, end, part = tl.load(item + 3), tl.load(item + 4), tl.load(item + 5)
+        end = tl.where(token_count * GROUP > first_row, end, start)  # a short tile leaves some jobs no rows
+        wait(PDL)
 
-        rows, columns = tl.arange(0, ROWS), tl.arange(0, WIDTH)[None, :]
+        rows, columns = tl.arange(0, ROWS) + first_row, tl.arange(0, WIDTH)[None, :]
         live = rows < token_count * GROUP
         tokens = first_token + tl.minimum(rows // GROUP, token_count - 1)
         heads = kv_head * GROUP + rows % GROUP
@@ -128,15 +142,12 @@ def _attend_tiles(
         if WINDOW:
             start = tl.maximum(start, tl.min(position) - WINDOW + 1)
         middle = start + tl.maximum(0, open_end - start) // KEYS * KEYS
-        state = (
-            tl.zeros((ROWS, WIDTH), tl.float32),
-            tl.full((ROWS,), _NOTHING, tl.float32),
-            tl.zeros((ROWS,), tl.float32),
-        )
+        state = _no_keys(ROWS, WIDTH)
         for RAGGED in tl.static_range(2):
             state = _scan(
                 state, q, position, heads, keys + kv_head * SIZE, values + kv_head * SIZE,
-                table + row.to(tl.int64) * table_stride, middle if RAGGED else start, end if RAGGED else middle,
+                table + row.to(tl.int64) * table_stride,
+                middle if RAGGED else start, end if RAGGED else middle,
                 slopes, distance_bias, KV_HEADS, SIZE, SCALE, SOFTCAP, WINDOW, CAUSAL, REACH, KEYS, RAGGED,
             )  # fmt: skip
         mixed, weight = _normalize(state)
@@ -146,15 +157,17 @@ def _attend_tiles(
             where = (tl.load(first_parts + tokens) + part) * (KV_HEADS * GROUP) + heads
             tl.store(parts + where[:, None] * SIZE + columns, mixed, live[:, None] & (columns < SIZE))
             tl.store(part_weights + where, weight, live)
+    if tl.program_id(0) == 0:
+        wait(PDL)
 
 
 @triton.jit(do_not_specialize_on_alignment=["positions"])
 def _attend_splits(
-    queries, keys, values, out, packed, table, positions, parts, part_weights, slopes, distance_bias, table_stride,
-    arrivals,
+    queries, keys, values, out, packed, table, positions,
+    parts, part_weights, slopes, distance_bias, table_stride, arrivals,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr,
-    SCALE: tl.constexpr, SOFTCAP: tl.constexpr, WINDOW: tl.constexpr, CAUSAL: tl.constexpr, REACH: tl.constexpr,
-    ROWS: tl.constexpr, KEYS: tl.constexpr, MERGED: tl.constexpr, PDL: tl.constexpr,
+    SCALE: tl.constexpr, SOFTCAP: tl.constexpr, WINDOW: tl.constexpr, CAUSAL: tl.constexpr,
+    REACH: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, MERGED: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     let_next_start(PDL)
     for job in range(tl.program_id(0), tl.load(packed) * KV_HEADS, tl.num_programs(0)):
@@ -174,14 +187,9 @@ def _attend_splits(
         inside = (rows < GROUP)[:, None] & (columns < SIZE)
         token_start = token.to(tl.int64) * (KV_HEADS * GROUP * SIZE)
         q = tl.load(queries + token_start + heads[:, None] * SIZE + columns, inside, 0)
-        state = (
-            tl.zeros((ROWS, WIDTH), tl.float32),
-            tl.full((ROWS,), _NOTHING, tl.float32),
-            tl.zeros((ROWS,), tl.float32),
-        )
         state = _scan(
-            state, q, tl.full((ROWS,), 0, tl.int32) + position, heads, keys + kv_head * SIZE, values + kv_head * SIZE,
-            table + row.to(tl.int64) * table_stride, start, end,
+            _no_keys(ROWS, WIDTH), q, tl.full((ROWS,), 0, tl.int32) + position, heads,
+            keys + kv_head * SIZE, values + kv_head * SIZE, table + row.to(tl.int64) * table_stride, start, end,
             slopes, distance_bias, KV_HEADS, SIZE, SCALE, SOFTCAP, 0, False, REACH, KEYS, True,
         )  # fmt: skip
         mixed, weight = _normalize(state)
@@ -196,28 +204,27 @@ def _attend_splits(
             if tl.atomic_add(counter, 1, sem="acq_rel") == split_count - 1:
                 tl.store(counter, 0)
                 _merge(
-                    out + token_start,
-                    parts,
-                    part_weights,
-                    first_part,
-                    part_count,
-                    kv_head,
-                    KV_HEADS,
-                    GROUP,
-                    SIZE,
-                    WIDTH,
-                    MERGED,
-                )
-    wait(PDL)
+                    out + token_start, parts, part_weights, first_part, part_count, kv_head,
+                    KV_HEADS, GROUP, SIZE, WIDTH, MERGED,
+                )  # fmt: skip
+    if tl.program_id(0) == 0:
+        wait(PDL)
+
+
+@triton.jit
+def _no_keys(ROWS: tl.constexpr, WIDTH: tl.constexpr):
+    """An online softmax's state: the weighted values, the top score and the sum of the weights."""
+    top = tl.full((ROWS,), _NOTHING, tl.float32)
+    return tl.zeros((ROWS, WIDTH), tl.float32), top, tl.zeros((ROWS,), tl.float32)
 
 
 @triton.jit
 def _scan(
     state, q, position, heads, keys, values, slots, start, end, slopes, distance_bias,
-    KV_HEADS: tl.constexpr, SIZE: tl.constexpr, SCALE: tl.constexpr, SOFTCAP: tl.constexpr, WINDOW: tl.constexpr,
-    CAUSAL: tl.constexpr, REACH: tl.constexpr, KEYS: tl.constexpr, RAGGED: tl.constexpr,
+    KV_HEADS: tl.constexpr, SIZE: tl.constexpr, SCALE: tl.constexpr, SOFTCAP: tl.constexpr,
+    WINDOW: tl.constexpr, CAUSAL: tl.constexpr, REACH: tl.constexpr, KEYS: tl.constexpr, RAGGED: tl.constexpr,
 ):  # fmt: skip
-    """Folds keys start to end - 1 into an online softmax. Unless RAGGED, they are whole blocks in the past."""
+    """Folds keys start to end - 1 into an online softmax. Unless RAGGED, they are whole, past blocks."""
     mixed, top, total = state
     columns = tl.arange(0, q.shape[1])[None, :]
     PLAIN: tl.constexpr = SOFTCAP == 0 and slopes is None and distance_bias is None
@@ -269,7 +276,8 @@ def _normalize(state):
 @triton.jit
 def _merge(
     out, parts, part_weights, first_part, part_count, kv_head,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, MERGED: tl.constexpr,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr,
+    MERGED: tl.constexpr,
 ):  # fmt: skip
     """Reads MERGED parts at a time, from L2: another multiprocessor wrote them during this launch."""
     rows, columns = tl.arange(0, triton.next_power_of_2(GROUP)), tl.arange(0, WIDTH)

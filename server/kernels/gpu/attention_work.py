@@ -9,7 +9,6 @@ each token that has splits.
 """
 
 import numpy as np
-import triton
 
 from ..interface import Heads, Ints, Spans
 from . import launch
@@ -19,17 +18,13 @@ ITEM_WORDS = 8
 # A tile: first token, tokens, row, first key, end key, its part counted from each token's first (or -1).
 
 SPLITS_ONLY = 16  # batches up to this size save the launch of the tile kernel
-_KEY_STEP = 128  # no range of keys is cut finer than this
-_WAVES = 4  # splits that each multiprocessor should get, for the memory system to stay full
-
-
-def tile_rows(heads: Heads) -> int:
-    """A tile's rows are (token, query head) pairs for one KV head."""
-    return max(128 if heads.size <= 128 else 64, triton.next_power_of_2(heads.query // heads.kv))
+TILE_ROWS = 256  # (token, query head) pairs for one KV head; the kernel may share them out among programs
+_KEY_STEP = 64  # no range of keys is cut finer than this
+_WAVES = 2  # splits that each multiprocessor should get, for the memory system to stay full
 
 
 def tile_tokens(heads: Heads) -> int:
-    return tile_rows(heads) // (heads.query // heads.kv)
+    return TILE_ROWS // (heads.query // heads.kv)
 
 
 def wanted_splits(heads: Heads) -> int:
@@ -37,7 +32,8 @@ def wanted_splits(heads: Heads) -> int:
 
 
 def _wanted_tiles(heads: Heads) -> int:
-    return max(1, launch.card().multiprocessors // heads.kv)
+    """For a shared prefix. Each usually runs as two programs."""
+    return max(1, launch.card().multiprocessors // (2 * heads.kv))
 
 
 def most_parts(heads: Heads, size: int) -> int:

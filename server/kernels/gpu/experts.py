@@ -35,7 +35,8 @@ def mix_experts(x: Tensor, router_logits: Tensor, experts: Experts, residual: Te
         gated = activation is not None
         source, y = y, x.new_empty(count * top_k, weight.shape[1] // 2 if gated else weight.shape[1])
         run(
-            _expert_product, (triton.cdiv(weight.shape[1], tiles.rows), pieces), source, weight, y, lengths, lists, count,
+            _expert_product, (triton.cdiv(weight.shape[1], tiles.rows), pieces),
+            source, weight, y, lengths, lists, count,
             EXPERTS=expert_count, PICKS_PER_ROW=top_k if gated else 1, WIDTH=y.shape[1], DEPTH=weight.shape[2],
             TOKENS=tiles.tokens, ROWS=tiles.rows, BLOCK=tiles.depth, ACTIVATION=activation, GATED=gated,
             num_warps=tiles.warps, num_stages=tiles.stages,
@@ -50,9 +51,9 @@ def _choose_tiles(picks_per_expert: float, itemsize: int) -> Tiles:
         return Tiles(16, 64, 32, warps=4, stages=2)
     if picks_per_expert <= 8:
         return Tiles(16, 64, 128, warps=4, stages=4)
-    if picks_per_expert <= 64 or not launch.card().hopper:
+    if not launch.card().hopper:
         return Tiles(64, 128, 64, warps=4, stages=4)
-    return Tiles(128, 128, 64, warps=8, stages=3)
+    return Tiles(64 if picks_per_expert <= 64 else 128, 256, 64, warps=8, stages=4)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -83,8 +84,8 @@ def _route(
 def _expert_product(
     x, weight, out, lengths, lists, count,
     EXPERTS: tl.constexpr, PICKS_PER_ROW: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr,
-    TOKENS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
-    PDL: tl.constexpr,
+    TOKENS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     let_next_start(PDL)
     block, piece = tl.program_id(0), tl.program_id(1)

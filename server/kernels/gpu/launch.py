@@ -1,8 +1,9 @@
 """Launches kernels, and compiles them ahead of time.
 
 From sm_90 on, launches are programmatic dependent launches (PDL): a kernel may start while the one before
-it still runs. So every program calls `wait`, and before that it writes nothing and reads only what no
-kernel writes: weights, and the step's upload.
+it still runs. So until it calls `wait`, a program writes nothing and reads only what no kernel writes:
+weights, and the step's upload. At least one program of every launch waits, or the kernel could end before
+its predecessor and release its successor too soon.
 """
 
 import os
@@ -12,19 +13,27 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 
 @dataclass(frozen=True)
 class Card:
     multiprocessors: int
     shared_memory: int  # bytes that one program may use
-    hopper: bool  # or later: dependent launch, and matrix instructions that read shared memory
+    hopper: bool  # or later: dependent launch, the copy engine, and wide matrix instructions
+
+
+class Tiled(NamedTuple):
+    """An argument that the copy engine (TMA) moves a block at a time, with zeros beyond its edges."""
+
+    tensor: torch.Tensor
+    block: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -36,7 +45,7 @@ class Call:
     constants: tuple[tuple[str, Any], ...]
 
     def compile(self) -> Any:
-        return self.kernel.warmup(*self.arguments, grid=(1,), **dict(self.constants))
+        return self.kernel.warmup(*map(_for_triton, self.arguments), grid=(1,), **dict(self.constants))
 
 
 _recorded: ContextVar[list[Call] | None] = ContextVar("recorded", default=None)
@@ -51,19 +60,32 @@ def card() -> Card:
 
 
 def run(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
-    constants["PDL"] = constants["launch_pdl"] = card().hopper
+    constants["PDL"] = constants["launch_pdl"] = card().hopper and not triton.knobs.runtime.interpret
     if (calls := _recorded.get()) is None:
-        kernel[grid](*arguments, **constants)
+        kernel[grid](*map(_for_triton, arguments), **constants)
     else:
         stand_ins = tuple(_stand_in(kernel, at, argument) for at, argument in enumerate(arguments))
         calls.append(Call(kernel, stand_ins, tuple(constants.items())))
+
+
+def _for_triton(argument: Any) -> Any:
+    if isinstance(argument, Tiled):
+        return TensorDescriptor.from_tensor(argument.tensor, list(argument.block))
+    return argument
 
 
 def _stand_in(kernel: Any, at: int, argument: Any) -> Any:
     """Calls that differ only in a size on which the kernel does not specialize become equal."""
     if isinstance(argument, torch.Tensor):
         return argument.dtype
+    if isinstance(argument, Tiled):
+        return _one_block(argument.tensor.dtype, argument.block)
     return 2 if kernel.params[at].do_not_specialize else argument
+
+
+@cache
+def _one_block(dtype: torch.dtype, block: tuple[int, ...]) -> Tiled:
+    return Tiled(torch.empty(block, dtype=dtype, device="meta"), block)
 
 
 @contextmanager
@@ -97,3 +119,12 @@ def wait(PDL: tl.constexpr):
     """Returns once all earlier kernels have finished."""
     if PDL:
         gdc_wait()
+
+
+@triton.jit
+def prefetch(pointers, PDL: tl.constexpr):
+    """Starts these addresses' cache lines on their way to L2, which is worth it only before `wait`."""
+    if PDL:
+        tl.inline_asm_elementwise(
+            "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [pointers], tl.int32, is_pure=False, pack=1
+        )

@@ -1,7 +1,7 @@
 """Linear layers.
 
 A few tokens only wait for the weights to arrive. Our kernels read them faster than cuBLAS does, and absorb
-the activation, the residual and, for one token, the norm. Many tokens go to cuBLAS.
+the activation, the residual and, for one token, the norm. Many tokens go to cuBLAS or gated_product.py.
 """
 
 from typing import NamedTuple
@@ -12,9 +12,9 @@ import triton.language as tl
 from torch import Tensor
 
 from ..interface import Activation, Norm
-from . import launch, normalization
+from . import gated_product, launch, normalization
 from .activation import activate, activate_rows
-from .launch import let_next_start, run, wait
+from .launch import let_next_start, prefetch, run, wait
 
 
 class Tiles(NamedTuple):
@@ -41,6 +41,8 @@ def linear(
         x, norm = normalization.norm(x, norm), None
     tiles = choose_tiles(count, len(weight), depth, x.element_size(), activation is not None)
     if tiles is None:
+        if activation is not None and gated and bias is None and gated_product.supports(weight):
+            return gated_product.gated_product(x, weight, activation)
         return _through_cublas(x, weight, bias, activation, gated, residual, out)
 
     width = len(weight) // 2 if gated else len(weight)
@@ -51,25 +53,28 @@ def linear(
         "ACTIVATION": activation, "GATED": gated, "ADD": residual is not None,
         "num_warps": tiles.warps, "num_stages": tiles.stages,
     }  # fmt: skip
-    blocks = triton.cdiv(len(weight), tiles.rows)
+    grid = (triton.cdiv(len(weight), tiles.rows),)
     if count == 1:
         gain, eps = (None, 0.0) if norm is None else (norm.weight, norm.eps)
-        run(_matrix_vector, (blocks,), x, weight, bias, gain, out, eps, **constants)
+        run(_matrix_vector, grid, x, weight, bias, gain, out, eps, **constants)
     else:
-        grid = (triton.cdiv(count, tiles.tokens), blocks)
         run(_matrix_matrix, grid, x, weight, bias, out, count, TOKENS=tiles.tokens, **constants)
     return out
 
 
 def choose_tiles(count: int, rows: int, depth: int, itemsize: int, activated: bool) -> Tiles | None:
-    """None leaves the product to cuBLAS."""
+    """One tile holds all the tokens. None is for products that are not bound by reading their weights."""
     card = launch.card()
     if count == 1:
-        return Tiles(1, 2, min(2048, triton.next_power_of_2(depth)), warps=4, stages=1)
-    if count > 16 or itemsize > 2:
+        return Tiles(1, 4, min(2048, triton.next_power_of_2(depth)), warps=4, stages=1)
+    if itemsize > 2 or rows < 24 * card.multiprocessors:  # the latter: too few tiles to occupy the card
         return None
-    tile_rows = 64 if rows >= 128 * card.multiprocessors else 32
-    return Tiles(16, tile_rows, 256 if tile_rows == 32 else 128, warps=4, stages=4)
+    if count <= 16:
+        return Tiles(16, 32, 256, warps=4, stages=6 if card.shared_memory >= 160 << 10 else 4)
+    # From here cuBLAS reads the weights as fast, and all that is left to save is the activation's kernel.
+    if not (activated and card.hopper) or count > 128:
+        return None
+    return Tiles(64, 128, 128, warps=4, stages=4) if count <= 64 else Tiles(128, 128, 64, warps=8, stages=6)
 
 
 def _through_cublas(
@@ -182,11 +187,13 @@ def _matrix_matrix(
     ACTIVATION: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     let_next_start(PDL)
-    tokens = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
-    block = tl.program_id(1)
+    block, tokens = tl.program_id(0), tl.arange(0, TOKENS)
     rows = weight_rows(block, WIDTH, ROWS, GATED)
+    weight += rows.to(tl.int64) * DEPTH
+    lines = tl.minimum(64 * tl.arange(0, 512 // ROWS), DEPTH - 1)  # 64 KiB a program, in lines of 128 bytes
+    prefetch(weight[:, None] + lines[None, :], PDL)
     wait(PDL)
-    y = multiply(x + tl.minimum(tokens, count - 1) * DEPTH, weight + rows.to(tl.int64) * DEPTH, DEPTH, BLOCK)
+    y = multiply(x + tl.minimum(tokens, count - 1) * DEPTH, weight, DEPTH, BLOCK)
     if bias is not None:
         y += tl.load(bias + rows).to(tl.float32)[None, :]
     finish(y, out + tokens * WIDTH, tokens < count, block, WIDTH, ACTIVATION, GATED, ADD)

@@ -21,8 +21,8 @@ def rotate_and_store(
     queries = qkv.new_empty(len(qkv), heads, size)
     query_gain, key_gain = (None, None) if head_norms is None else (norm.weight for norm in head_norms)
     run(
-        _rotate_and_store, (len(qkv), 3), qkv, queries if heads else None, cache[0], cache[1], positions, slots,
-        rotary, query_gain, key_gain, 0.0 if head_norms is None else head_norms[0].eps,
+        _rotate_and_store, (len(qkv), 3), qkv, queries if heads else None, cache[0], cache[1],
+        positions, slots, rotary, query_gain, key_gain, 0.0 if head_norms is None else head_norms[0].eps,
         HEADS=heads, KV_HEADS=kv_heads, SIZE=size, PAIRS=0 if rotary is None else rotary.shape[1] // 2,
         num_warps=8 if heads * size > 4096 else 4,
     )  # fmt: skip
