@@ -41,8 +41,8 @@ test-gpu: $(READY) ## Run the tests that need a GPU, and fail if there is none
 	@$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch finds no CUDA device')"
 	$(PYTHON) -m pytest -m gpu $(ARGS)
 
-soak: $(READY) ## Put a server through 20,000 rough calls: [ARGS="--calls N --seed N"]
-	$(PYTHON) -m tests.soak $(ARGS)
+soak: $(READY) ## Put a server through 20,000 rough calls: [ARGS="--rounds N --seed N"]
+	OMP_WAIT_POLICY=PASSIVE $(PYTHON) -m tests.soak $(ARGS)
 
 bench: $(READY) ## Measure the table of docs/performance.md on a GPU
 	$(PYTHON) benchmarks/table.py $(ARGS)

@@ -1,0 +1,206 @@
+"""The ways in which callers behave. This runs in the client processes."""
+
+import asyncio
+import random
+import socket
+import struct
+from collections import Counter
+from contextlib import suppress
+
+import grpc
+import uvloop
+from slotline.v1 import inference_pb2 as pb
+from slotline.v1.inference_pb2_grpc import InferenceServiceStub
+
+from tests.soak import requests
+
+HANG_SECONDS = 120
+
+_SERVED = {"EOS", "STOP", "LENGTH", "RESOURCE_EXHAUSTED"}
+# Each kind's share of the calls in percent, and how it may end. Generation can win any race to stop it.
+KINDS = {
+    "unary": (25, _SERVED),
+    "stream": (25, _SERVED),
+    "abort": (12, _SERVED | {"ABORTED"}),
+    "cancel": (12, _SERVED | {"CANCELLED"}),
+    "deadline": (10, _SERVED | {"DEADLINE_EXCEEDED"}),
+    "drop": (3, _SERVED | {"UNAVAILABLE"}),
+    "stall": (3, _SERVED | {"CANCELLED"}),
+    "bad": (10, {"INVALID_ARGUMENT", "RESOURCE_EXHAUSTED"}),
+}
+
+
+def make_calls(target, seed, count, at_once):
+    """Returns how many calls had each (kind, ending), and the sums of their usage."""
+
+    async def main():
+        async with _channel(target) as channel, _channel(target, window=1024) as narrow:
+            await channel.channel_ready()
+            callers = Callers(target, channel, narrow)
+            return await callers.run(random.Random(seed), count, at_once), callers.usage
+
+    return uvloop.run(main())
+
+
+class Callers:
+    """A method for each kind. It returns the ending, or raises the call's status."""
+
+    def __init__(self, target, channel, narrow):
+        self.usage = Counter()
+        self._target = target
+        self._stub = InferenceServiceStub(channel)
+        self._narrow_stub = InferenceServiceStub(narrow)
+
+    async def run(self, chance, count, at_once):
+        turns = asyncio.Semaphore(at_once)
+
+        async def call(kind, chance):
+            async with turns:
+                return kind, await self._end(getattr(self, kind)(chance))
+
+        kinds = chance.choices(list(KINDS), [share for share, _ in KINDS.values()], k=count)
+        calls = await asyncio.gather(*(call(kind, random.Random(chance.random())) for kind in kinds))
+        return Counter(
+            [
+                (kind, await self._end(ending) if asyncio.iscoroutine(ending) else ending)
+                for kind, ending in calls
+            ]
+        )
+
+    async def _end(self, behaviour):
+        try:
+            return await asyncio.wait_for(behaviour, HANG_SECONDS)
+        except grpc.aio.AioRpcError as error:
+            return error.code().name
+        except TimeoutError:
+            return "never ended"
+        except AssertionError as error:
+            return str(error).splitlines()[0]
+
+    async def unary(self, chance):
+        request = requests.ordinary(chance)
+        return self._check(request, [await self._stub.Generate(request)])
+
+    async def stream(self, chance):
+        request = requests.ordinary(chance)
+        return self._check(request, [message async for message in self._stub.GenerateStream(request)])
+
+    async def abort(self, chance):
+        request = requests.long(chance)
+        call = self._stub.GenerateStream(request)
+        await call.initial_metadata()
+        early = await _read_some(call, chance.randrange(4))
+        abort = pb.AbortRequest(request_id=request.request_id)
+        answers = await asyncio.gather(*(self._stub.Abort(abort) for _ in range(chance.choice([1, 1, 2]))))
+        ending = self._check(request, early + await _read_some(call))
+        assert sum(answer.aborted for answer in answers) == (ending == "ABORTED"), "Abort and its call differ"
+        return ending
+
+    async def cancel(self, chance):
+        request = requests.long(chance)
+        if chance.random() < 0.5:
+            call = self._stub.Generate(request)
+            await asyncio.sleep(chance.uniform(0, 0.02))
+        else:
+            call = self._stub.GenerateStream(request)
+            await _read_some(call, chance.randint(1, 4))
+        call.cancel()
+        return await _status(call)
+
+    async def deadline(self, chance):
+        request = requests.long(chance)
+        return self._check(request, [await self._stub.Generate(request, timeout=chance.uniform(0.001, 0.05))])
+
+    async def drop(self, chance):
+        """The connection is reset in the middle of a stream, with no word from gRPC."""
+        request = requests.long(chance)
+        async with _Relay(self._target) as relay, _channel(relay.address) as channel:
+            call = InferenceServiceStub(channel).GenerateStream(request)
+            early = await _read_some(call, 1)
+            relay.reset()
+            return self._check(request, early + await _read_some(call))
+
+    async def stall(self, chance):
+        """It stops reading. What it returns reads on, or leaves, once every other call has ended."""
+        request = requests.bulky(chance)
+        call = self._narrow_stub.GenerateStream(request)
+        return self._wake(chance, request, call, early=await _read_some(call, 1))
+
+    async def _wake(self, chance, request, call, early):
+        if chance.random() < 0.5:
+            return self._check(request, early + await _read_some(call))
+        call.cancel()
+        return await _status(call)
+
+    async def bad(self, chance):
+        await self._stub.Generate(requests.bad(chance))
+        return "served"
+
+    def _check(self, request, messages):
+        ended = [bool(message.finish_reason) for message in messages]
+        assert ended == [False] * (len(messages) - 1) + [True], "not one finish reason, in the last message"
+        assert {message.request_id for message in messages} == {request.request_id}, "another call's answer"
+        usage, ending = messages[-1].usage, pb.FinishReason.Name(messages[-1].finish_reason)
+        count = sum(len(message.token_ids) for message in messages)
+        assert count == usage.generated_tokens, "tokens were lost or repeated"
+        if request.output.logprobs:
+            assert count == sum(len(message.logprobs) for message in messages), "logprobs were lost"
+        if request.max_new_tokens and ending == "FINISH_REASON_LENGTH":
+            assert count == request.max_new_tokens, "the wrong length"
+        self.usage.update(tokens=count, cached=usage.cached_prompt_tokens, preemptions=usage.preemptions)
+        return ending.removeprefix("FINISH_REASON_")
+
+
+async def _read_some(call, limit=None):
+    messages = []
+    while len(messages) != limit and (message := await call.read()) is not grpc.aio.EOF:
+        messages.append(message)
+    return messages
+
+
+async def _status(call):
+    """A call that ended well just before its cancel can only have reached its length."""
+    code = await call.code()
+    return "LENGTH" if code is grpc.StatusCode.OK else code.name
+
+
+def _channel(target, window=None):
+    """It has a connection of its own."""
+    options = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
+    if window:
+        options += [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", window)]
+    return grpc.aio.insecure_channel(target, options)
+
+
+class _Relay:
+    """Passes connections on to the target, until `reset`."""
+
+    def __init__(self, target):
+        self._target = target
+        self._writers = []
+
+    async def __aenter__(self):
+        self._listener = await asyncio.start_server(self._connect, "127.0.0.1", 0)
+        self.address = f"127.0.0.1:{self._listener.sockets[0].getsockname()[1]}"
+        return self
+
+    async def __aexit__(self, *_):
+        self.reset()
+
+    def reset(self):
+        self._listener.close()
+        for writer in self._writers:
+            if not writer.is_closing():
+                no_linger = struct.pack("ii", 1, 0)
+                writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, no_linger)
+                writer.transport.abort()
+
+    async def _connect(self, near_reader, near_writer):
+        far_reader, far_writer = await asyncio.open_connection(*self._target.split(":"))
+        self._writers += [near_writer, far_writer]
+        await asyncio.gather(self._copy(near_reader, far_writer), self._copy(far_reader, near_writer))
+
+    async def _copy(self, reader, writer):
+        with suppress(ConnectionError):
+            while (data := await reader.read(1 << 16)) and not writer.is_closing():
+                writer.write(data)
