@@ -1,26 +1,57 @@
-# One image for CPUs and NVIDIA GPUs: torch's wheels bring the CUDA libraries, and the host the driver.
+# For NVIDIA GPUs, and CPUs too: torch's wheels bring the CUDA libraries, and the host the driver.
 #   docker build -t slotline .
-#   docker run --gpus all -p 127.0.0.1:50051:50051 -v slotline-cache:/home/slotline/.cache slotline serve MODEL
+# For CPUs alone, without CUDA, Triton or a compiler:
+#   docker build -t slotline:cpu --target cpu .
+# docs/deployment.md says how to run them.
 
-FROM python:3.12-slim AS build
-RUN python -m venv /opt/slotline
-WORKDIR /source
-COPY . .
-RUN --mount=type=cache,target=/root/.cache/pip /opt/slotline/bin/pip install --constraint constraints.txt .
+# constraints.txt pins the Python packages, and the base image's release the others.
+# hadolint global ignore=DL3008,DL3013
 
-FROM python:3.12-slim
-# Triton compiles its kernel launchers with a C compiler, at start-up.
-RUN apt-get update \
-    && apt-get install --yes --no-install-recommends gcc libc6-dev \
-    && rm -rf /var/lib/apt/lists/* \
-    && useradd --create-home --uid 1000 slotline \
-    && install --directory --owner slotline /home/slotline/.cache
-COPY --from=build /opt/slotline /opt/slotline
-USER 1000
+ARG PYTHON_IMAGE=python:3.12-slim-bookworm
+
+FROM ${PYTHON_IMAGE} AS source
 ENV PATH=/opt/slotline/bin:$PATH \
-    SLOTLINE_LISTEN=0.0.0.0:50051 \
-    TRITON_CACHE_DIR=/home/slotline/.cache/triton
+    PIP_CONSTRAINT=/source/constraints.txt \
+    PIP_NO_CACHE_DIR=1
+WORKDIR /source
+RUN python -m venv /opt/slotline
+# torch is most of the image, so it comes before the code and stays cached when that changes.
+COPY constraints.txt .
+
+FROM source AS build-cpu
+ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
+RUN pip install --no-deps --index-url "${TORCH_INDEX}" torch
+COPY . .
+RUN pip install . && pip uninstall --yes triton
+
+FROM source AS build-gpu
+RUN pip install torch
+COPY . .
+RUN pip install .
+
+FROM ${PYTHON_IMAGE} AS base
+# A new volume takes its owner from the folder that it covers.
+RUN useradd --create-home --uid 1000 slotline \
+    && install --directory --owner slotline --group slotline /cache/models /cache/kernels
+ENV PATH=/opt/slotline/bin:$PATH \
+    HF_HOME=/cache/models \
+    TRITON_CACHE_DIR=/cache/kernels \
+    SLOTLINE_LISTEN=0.0.0.0:50051
+VOLUME ["/cache/models", "/cache/kernels"]
 EXPOSE 50051
-HEALTHCHECK --start-period=10m CMD ["slotline", "health"]
+HEALTHCHECK --start-period=30m CMD ["slotline", "health"]
 ENTRYPOINT ["slotline"]
 CMD ["serve"]
+
+FROM base AS cpu
+COPY --from=build-cpu /opt/slotline /opt/slotline
+USER 1000:1000
+
+FROM base AS gpu
+# Triton compiles its kernel launchers at start-up, against the headers that the Python image has.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends gcc libc6-dev \
+    && rm -rf /var/lib/apt/lists/*
+COPY --from=build-gpu /opt/slotline /opt/slotline
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+USER 1000:1000

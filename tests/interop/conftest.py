@@ -8,7 +8,7 @@ from tests.serving import serve
 def _server(tmp_path_factory):
     # The context is long, so that a request without a limit outlasts any client.
     folder = folders.save_llama(tmp_path_factory.mktemp("interop"), max_position_embeddings=65536)
-    flags = ("--device", "cpu", "--served-name", "tiny", "--kv-slots", 65536)
+    flags = ("--device", "cpu", "--served-name", "tiny", "--kv-slots", 65536, "--http", "127.0.0.1:0")
     with serve(folders.add_smol_tokenizer(folder), *flags) as server:
         yield server
 
