@@ -27,7 +27,7 @@ _OPTIONS = (
     ("grpc.server.max_pending_requests_hard_limit", 100_000),
     ("grpc.server_max_unrequested_time_in_server", 3600),
     # A unary call is silent while it generates, and by default a client that pings meanwhile is cut off.
-    ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
+    ("grpc.http2.max_ping_strikes", 0),
     ("grpc.keepalive_permit_without_calls", 1),
     # A peer that vanishes without closing its connection would otherwise keep its calls for two hours.
     ("grpc.keepalive_time_ms", 60_000),

@@ -35,7 +35,7 @@ class LoadReports:
         utilization = max(self._utilization, _LEAST)
         return b"".join(
             (
-                _double(_CPU_UTILIZATION, utilization),  # for balancers that predate the application's own
+                _double(_CPU_UTILIZATION, min(utilization, 1)),  # all that older balancers read
                 _double(_MEM_UTILIZATION, (load.total_slots - load.free_slots) / max(1, load.total_slots)),
                 _double(_RPS_FRACTIONAL, max(self._calls, _LEAST)),
                 _double(_EPS, self._errors),

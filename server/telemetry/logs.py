@@ -3,7 +3,9 @@
 import json
 import logging
 import re
+import textwrap
 from datetime import UTC, datetime
+from typing import Any
 
 from .record import Generation, Record
 
@@ -32,6 +34,10 @@ class TextFormatter(logging.Formatter):
             plain = not isinstance(value, str) or _PLAIN.fullmatch(value)
             line += f" {name}={value if plain else json.dumps(value)}"
         return line
+
+    def formatException(self, ei: Any) -> str:
+        """Indented, so that nothing in an exception's message can pass for a line of the log."""
+        return textwrap.indent(super().formatException(ei), "  ")
 
 
 class JsonFormatter(logging.Formatter):

@@ -16,7 +16,6 @@ from .record import Record
 
 log = logging.getLogger(__name__)
 
-_BATCH_SECONDS = 0.2
 _BUFFER_BYTES = 4 << 20  # some 20,000 calls; beyond it, spans are dropped
 
 
@@ -26,42 +25,35 @@ class SpanPipe:
     def __init__(self, model: str, instance: str, protocol: str, log_format: str) -> None:
         # -P keeps the working directory, which may be a checkpoint's, off the import path.
         command = [sys.executable, "-P", "-m", f"{__package__}.spans", model, instance, protocol, log_format]
-        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-        self._batch: list[Record] = []
+        # In a group of its own, Ctrl-C does not reach it.
+        self._process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, process_group=0
+        )
         self._dropping = False
 
     async def open(self) -> None:
         assert self._process.stdout is not None
         with self._process.stdout as output:
-            answer = (await asyncio.to_thread(output.readline)).decode().strip()
+            answer = (await asyncio.to_thread(output.readline)).decode().strip() or "its process ended"
         self._pipe, _ = await asyncio.get_running_loop().connect_write_pipe(
             asyncio.Protocol, self._process.stdin
         )
         if answer != "ready":
             raise StartupError(f"Cannot export traces: {answer}. Check the OTEL_* variables.")
 
-    def send(self, record: Record) -> None:
-        if not self._batch:
-            asyncio.get_running_loop().call_later(_BATCH_SECONDS, self._flush)
-        self._batch.append(record)
+    def send(self, records: list[Record]) -> None:
+        blocked = self._pipe.is_closing() or self._pipe.get_write_buffer_size() > _BUFFER_BYTES
+        if not blocked:
+            self._pipe.write(pickle.dumps((time.time() - time.monotonic(), records)))
+        elif not self._dropping:
+            log.error("Dropping spans: the process that exports them has died or cannot keep up")
+        self._dropping = blocked
 
     async def close(self, seconds: float) -> None:
         """Gives the last spans this long to leave."""
-        self._flush()
         self._pipe.close()
         try:
             await asyncio.to_thread(self._process.wait, seconds)
         except subprocess.TimeoutExpired:
             self._process.kill()
             await asyncio.to_thread(self._process.wait)
-
-    def _flush(self) -> None:
-        batch, self._batch = self._batch, []
-        if not batch:
-            return
-        blocked = self._pipe.is_closing() or self._pipe.get_write_buffer_size() > _BUFFER_BYTES
-        if not blocked:
-            self._pipe.write(pickle.dumps((time.time() - time.monotonic(), batch)))
-        elif not self._dropping:
-            log.error("Dropping spans: the process that exports them has died or cannot keep up")
-        self._dropping = blocked

@@ -118,8 +118,7 @@ def _exporter(protocol: str) -> SpanExporter:
 
 def main(model: str, instance: str, protocol: str, log_format: str) -> None:
     """Prints one line: `ready`, or why it cannot start. It ends when its input does."""
-    for number in (signal.SIGINT, signal.SIGTERM):  # sent to the whole group, while the server drains
-        signal.signal(number, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # systemd sends it here too, while the server drains
     logs.configure(log_format)
     try:
         spans = Spans(model, instance, _exporter(protocol))

@@ -20,20 +20,21 @@ from .span_pipe import SpanPipe
 if TYPE_CHECKING:
     from .metrics import Metrics
 
-PROMETHEUS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_BATCH_SECONDS = 0.1  # The SDK records calls in a row twice as fast as one at a time.
 _FLUSH_SECONDS = 2.0  # all that a dead collector can add to a shutdown
 
 
 class Telemetry:
     """Until it is started, it only logs."""
 
-    PROMETHEUS_TYPE = PROMETHEUS_TYPE
+    PROMETHEUS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
     def __init__(self, model: str) -> None:
         self._model = model
         self._extract: Callable[[Mapping[str, str]], Context] = lambda _: Context()
         self._metrics: Metrics | None = None
         self._spans: SpanPipe | None = None
+        self._batch: list[Record] = []
 
     async def start(self, levels: Callable[[], Levels], prometheus: bool, log_format: str) -> None:
         self._extract = environment.propagator().extract
@@ -53,6 +54,7 @@ class Telemetry:
                 ) from error
 
     async def stop(self) -> None:
+        self._pass_on()
         spans, self._spans = self._spans, None
         flushes = [spans.close(_FLUSH_SECONDS)] if spans else []
         if self._metrics is not None:
@@ -81,14 +83,23 @@ class Telemetry:
         finally:
             record.seconds = time.monotonic() - record.started
             logs.log_call(record)
-            if self._metrics is not None:
-                self._metrics.add_call(record)
-            if self._spans is not None:
-                self._spans.send(record)
+            if self._metrics or self._spans:
+                if not self._batch:
+                    asyncio.get_running_loop().call_later(_BATCH_SECONDS, self._pass_on)
+                self._batch.append(record)
 
     def add_abort(self, seconds: float) -> None:
         if self._metrics is not None:
             self._metrics.add_abort(seconds)
 
     async def prometheus(self) -> bytes:
+        self._pass_on()
         return await asyncio.to_thread(self._metrics.prometheus) if self._metrics else b""
+
+    def _pass_on(self) -> None:
+        batch, self._batch = self._batch, []
+        if self._metrics is not None:
+            for record in batch:
+                self._metrics.add_call(record)
+        if self._spans is not None and batch:
+            self._spans.send(batch)

@@ -46,7 +46,11 @@ def test_flags_and_variables_reach_the_settings(monkeypatch):
 
 @pytest.mark.parametrize(
     "flags",
-    ["--memory-fraction 0", "--memory-fraction nan", "--memory-fraction .5 --kv-slots 9", "--step-tokens 0"],
+    [
+        *("--memory-fraction 0", "--memory-fraction nan", "--memory-fraction .5 --kv-slots 9"),
+        *("--step-tokens 0", "--max-waiting 0", "--log-format xml"),
+        *("--tls-cert c", "--tls-key k", "--tls-client-ca a"),
+    ],
 )
 def test_bad_flags(flags):
     with pytest.raises(typer.BadParameter):
@@ -56,7 +60,7 @@ def test_bad_flags(flags):
 def test_help_and_listening_need_no_slow_import():
     code = "import sys, slotline.server.cli, slotline.server.process; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
-    assert not {"torch", "transformers", "tokenizers"} & set(modules.split())
+    assert not {"torch", "transformers", "tokenizers", "fastapi", "opentelemetry.sdk"} & set(modules.split())
 
 
 def test_the_log_is_short_and_ends_with_a_request_that_works(smol):
