@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
@@ -18,6 +19,9 @@ if TYPE_CHECKING:
     from .engine.engine import Engine
 
 log = logging.getLogger(__name__)
+
+_QUIET_SECONDS = 1.0
+_LINGER_SECONDS = 5.0
 
 
 class Server:
@@ -91,8 +95,20 @@ class Server:
         seconds = self.settings.drain_seconds
         log.info("Stopping. Live calls have %g s to finish; a second signal ends them now", seconds)
         self.generator.refuse_calls()
-        if not await _unless(self._hurrying, self.generator.idle(), seconds):
+        deadline = time.monotonic() + seconds
+        if await _unless(self._hurrying, self.generator.idle(), seconds):
+            await _unless(self._hurrying, self._quiet(), min(_LINGER_SECONDS, deadline - time.monotonic()))
+        else:
             log.warning("Ending the calls that are still live")
+
+    async def _quiet(self) -> None:
+        """Returns once callers have moved on.
+
+        A call that grpc has received and not yet handed over when it stops gets CANCELLED, which unlike
+        UNAVAILABLE nobody retries.
+        """
+        while (left := self.generator.last_arrival + _QUIET_SECONDS - time.monotonic()) > 0:  # noqa: ASYNC110
+            await asyncio.sleep(left)
 
     def _on_state(self, state: State) -> None:
         if state is State.FAILED:

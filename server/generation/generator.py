@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import random
+import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from enum import Enum, auto
@@ -48,6 +49,7 @@ class Generator:
         self.load = Load(0, 0, 0, 0, 0)
         self.watchers: list[Callable[[State], None]] = []
         self.workload = Workload()
+        self.last_arrival = float("-inf")  # by time.monotonic(), whether or not the call was taken
         self._backlog = Backlog(max_waiting)
         self._pacer = Pacer()
         self._by_id: dict[str, Call] = {}  # live calls: a caller may abort them, and not reuse their ids
@@ -62,6 +64,7 @@ class Generator:
         self, query: Query, stream: bool, record: Record | None = None
     ) -> AbstractAsyncContextManager[Call]:
         """Gives the call once it is queued. Leaving the block, in any way, frees its slots."""
+        self.last_arrival = time.monotonic()
         if record is not None:
             record.generates = True
         if self.state is not State.SERVING:

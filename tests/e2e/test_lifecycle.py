@@ -5,7 +5,7 @@ import threading
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import proto_reflection_descriptor_database as reflection
-from slotline.server import loading
+from slotline.server import lifecycle, loading
 from slotline.server.engine.runner import Runner
 from slotline.server.errors import StartupError
 from slotline.server.generation.generator import State
@@ -114,6 +114,18 @@ def test_draining_lets_live_calls_finish_and_refuses_new_ones(bare_folder):
         assert server.abort("job").aborted
         assert next(aborted).finish_reason == pb.FINISH_REASON_ABORTED
         server.finished.result(PATIENCE)
+
+
+def test_a_drained_server_keeps_refusing_until_its_callers_have_moved_on(bare_folder, monkeypatch):
+    for name in ("_QUIET_SECONDS", "_LINGER_SECONDS"):
+        monkeypatch.setattr(lifecycle, name, PATIENCE)
+    with serve(bare_folder, *SMALL, "--drain-seconds", PATIENCE) as server:
+        server.generate(max_new_tokens=1, **ENDLESS)
+        server.stop()
+        wait_until(lambda: server.health().state == pb.SERVER_STATE_DRAINING)
+        for _ in range(20):
+            with refused("UNAVAILABLE", "draining"):
+                server.generate(**ENDLESS)
 
 
 @pytest.mark.parametrize(("seconds", "signals"), [(0, 1), (PATIENCE, 2)])
