@@ -17,7 +17,7 @@ services:
     stop_grace_period: 40s # more than the drain's 25 s
 
   envoy:
-    image: envoyproxy/envoy:v1.35.0
+    image: envoyproxy/envoy:v1.40.2
     volumes:
       - ./envoy.yaml:/etc/envoy/envoy.yaml:ro
     ports:
@@ -32,7 +32,7 @@ services:
       - 127.0.0.1:8889:8889 # both replicas' metrics, at /metrics
 
   jaeger:
-    image: jaegertracing/all-in-one:1.71.0
+    image: jaegertracing/jaeger:2.10.0
     ports:
       - 127.0.0.1:16686:16686
 
