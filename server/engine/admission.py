@@ -10,6 +10,8 @@ from .step import Sequence
 
 _GOLDEN = (5**0.5 - 1) / 2
 _FIRST_GUESS = 256  # tokens still to come, for an answer that has outlasted every recent one
+_RECOMPUTED_SHARE = 0.005
+_GAIN = 2  # slots of headroom for each token lost to preemption
 
 
 class OutputLengths:
@@ -24,7 +26,8 @@ class OutputLengths:
             self._recent.append(len(sequence.tokens) - sequence.prompt_length)
             self._sorted = None
 
-    def remaining(self, sequences: Collection[Sequence]) -> NDArray[np.int64]:
+    def remaining(self, sequences: Collection[Sequence], unfinished: int) -> NDArray[np.int64]:
+        """Short answers end first, so those still `unfinished` count as longer than all that have ended."""
         if self._sorted is None:
             self._sorted = np.array(sorted(self._recent), np.int64)
         columns = [
@@ -35,11 +38,27 @@ class OutputLengths:
         # Each sequence keeps to one quantile of the recent answers that ran longer than it has so far.
         # The quantiles are spread evenly, so the batch's guesses have the spread of real lengths.
         shorter = np.searchsorted(self._sorted, generated, side="right")
-        pick = shorter + (arrival * _GOLDEN % 1 * (len(self._sorted) + 1 - shorter)).astype(np.int64)
+        longer = len(self._sorted) + unfinished - shorter
+        pick = np.minimum(shorter + (arrival * _GOLDEN % 1 * longer).astype(np.int64), len(self._sorted))
         guess = np.append(self._sorted, 0)[pick] - generated
         guess = np.where(guess > 0, guess, np.maximum(generated, _FIRST_GUESS))
         # Without stop ids, the limit is the length.
         return np.maximum(1, np.where(stop_ids > 0, np.minimum(guess, allowed), allowed))
+
+
+class Headroom:
+    """Slots that admission leaves unplanned, because answers outrun their guesses.
+
+    Preemptions raise it and useful work lowers it, so it settles where a fixed share is computed twice.
+    """
+
+    def __init__(self, pool_size: int) -> None:
+        self.slots = 0.0
+        self._most = pool_size / 2
+
+    def update(self, computed: int = 0, preempted: int = 0) -> None:
+        change = _GAIN * (preempted - _RECOMPUTED_SHARE * computed)
+        self.slots = min(max(self.slots + change, 0), self._most)
 
 
 class Forecast:
@@ -47,14 +66,15 @@ class Forecast:
 
     def __init__(self, running: Collection[Sequence], shared_slots: int, lengths: OutputLengths) -> None:
         self._lengths = lengths
+        self._unfinished = len(running) + 1
         self._shared = shared_slots  # counted once, and as if they were never freed
         self._held = np.array([s.known - s.node.shared_depth() for s in running], np.int64)
-        self._remaining = lengths.remaining(running)
+        self._remaining = lengths.remaining(running, self._unfinished)
 
     def peak_with(self, newcomer: Sequence) -> int:
         """Adds a sequence that already holds its cached prefix."""
         self._held = np.append(self._held, newcomer.known - newcomer.node.shared_depth())
-        self._remaining = np.append(self._remaining, self._lengths.remaining([newcomer]))
+        self._remaining = np.append(self._remaining, self._lengths.remaining([newcomer], self._unfinished))
         # When the k-th longest-running sequence ends, the k still alive have each grown by its remainder.
         order = np.argsort(-self._remaining)
         alive = np.arange(1, len(order) + 1)

@@ -54,6 +54,7 @@ class Engine:
             with self._runner.thread_context():
                 while not self._stopping:
                     if self._scheduler.idle and not self._steps:
+                        self._report()
                         self.busy_since = None
                         self._read_inbox(timeout=None)
                     else:
@@ -74,7 +75,7 @@ class Engine:
             self._finish_until(0)
             return
         self._steps.append(step)
-        if step.admitted:
+        if not self._runner.asynchronous:
             self._report()
         try:
             launch = self._runner.forward(step)
@@ -97,6 +98,7 @@ class Engine:
 
     def _finish_until(self, left: int) -> None:
         while len(self._launches) > left:
+            self._report()
             try:
                 with self._runner.phase("wait"):
                     while not self._launches[0].done():
@@ -108,7 +110,6 @@ class Engine:
             with self._runner.phase("commit"):
                 self._steps.popleft()
                 self._scheduler.commit(result)
-                self._report()
 
     def _recover(self, error: Exception) -> None:
         log.error("A step failed", exc_info=error)
@@ -130,9 +131,11 @@ class Engine:
                 self._stopping = True
             else:
                 message()
-        self._report()
+        if self._scheduler.has_endings:  # an Abort is waiting for this
+            self._report()
 
     def _report(self) -> None:
+        """Called just before this thread waits. The loop then works alone, and not in turns with it."""
         self._deliver(self._scheduler.take_report())
 
 

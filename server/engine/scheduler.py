@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import count
 from operator import attrgetter
 
-from .admission import Forecast, OutputLengths
+from .admission import Forecast, Headroom, OutputLengths
 from .prefix_tree import PrefixTree
 from .request import Ending, Load, Outcome, Report, Request
 from .slots import SlotPool
@@ -36,6 +36,7 @@ class Scheduler:
         self._pool = SlotPool(limits.slots)
         self._tree = PrefixTree()
         self._lengths = OutputLengths()
+        self._headroom = Headroom(limits.slots)
         self._free_rows = list(reversed(range(limits.rows)))
         self._arrivals = count()
         self._live: dict[Request, Sequence] = {}
@@ -47,6 +48,10 @@ class Scheduler:
     @property
     def idle(self) -> bool:
         return not self._live
+
+    @property
+    def has_endings(self) -> bool:
+        return bool(self._report.endings)
 
     @property
     def _available(self) -> int:
@@ -84,7 +89,9 @@ class Scheduler:
             owed = sum(s.known - len(s.slots) for s in prefills)
             if len(decodes) + owed <= self._available:
                 break
-            self._preempt(max(decodes + prefills, key=_RANK))
+            victim = max(decodes + prefills, key=_RANK)
+            self._headroom.update(preempted=len(victim.slots) - victim.node.shared_depth())
+            self._preempt(victim)
 
         step = Step(decodes)
         for sequence, slot in zip(decodes, self._allocate(len(decodes)), strict=True):
@@ -95,6 +102,7 @@ class Scheduler:
             if budget > 0:
                 budget -= self._add_chunk(step, sequence, budget)
         self._admit(step, budget)
+        self._headroom.update(computed=len(decodes) + sum(end - start for _, start, end in step.chunks))
         return step if step.decodes or step.chunks else None
 
     def commit(self, result: StepResult) -> None:
@@ -160,7 +168,7 @@ class Scheduler:
             owes_scores = head.request.prompt_logprobs and head.scored < head.prompt_length - 1
             reusable = head.scored if owes_scores else head.known - 1
             head.node = self._tree.descend(head.node, head.request.cache_salt, head.tokens, reusable)
-            if forecast.peak_with(head) > self._pool.size and self._running:
+            if forecast.peak_with(head) + self._headroom.slots > self._pool.size and self._running:
                 self._tree.release(head.node)
                 head.node = self._tree.root
                 return

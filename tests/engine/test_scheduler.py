@@ -1,0 +1,87 @@
+"""The scheduler's policies, one at a time."""
+
+import random
+
+import pytest
+from slotline.server.engine.layout import lay_out_decoder
+from slotline.server.engine.request import Request
+from slotline.server.engine.scheduler import Limits, Scheduler
+from slotline.server.engine.step import StepResult
+
+EOS = frozenset([0])
+
+
+def advance(scheduler, token=lambda sequence: 1):
+    step = scheduler.plan()
+    scheduler.commit(StepResult({s: token(s) for s in step.decodes + step.completed}))
+    return step
+
+
+def test_a_burst_computes_its_shared_prompt_once():
+    scheduler = Scheduler(Limits(slots=1000, rows=8, step_tokens=512))
+    for own in range(4):
+        scheduler.submit(Request([5] * 100 + [own], 3))
+    assert [(start, end) for _, start, end in advance(scheduler).chunks] == [(0, 101)] + [(100, 101)] * 3
+
+
+def test_an_abort_frees_only_what_nobody_else_holds():
+    scheduler = Scheduler(Limits(slots=1000, rows=8, step_tokens=512))
+    leader, follower = Request([5] * 100 + [1], 9), Request([5] * 100 + [2, 2], 9)
+    scheduler.submit(leader)
+    scheduler.submit(follower)
+    advance(scheduler)
+    scheduler.abort(leader)
+    scheduler.abort(follower)
+    assert [ending.freed_slots for ending in scheduler.take_report().endings.values()] == [1, 102]
+
+
+def test_a_small_request_does_not_overtake_one_that_waits_for_room():
+    scheduler = Scheduler(Limits(slots=100, rows=8, step_tokens=512))
+    running, large, small = Request([1] * 40, 20), Request([2] * 60, 20), Request([3], 1)
+    for request in (running, large, small):
+        scheduler.submit(request)
+    advance(scheduler)
+    assert list(scheduler.take_report().admitted) == [running]
+
+
+def test_the_newest_of_the_lowest_priority_is_preempted():
+    scheduler = Scheduler(Limits(slots=1200, rows=8, step_tokens=512))
+    requests = [Request([n], 1000, stop_ids=EOS, priority=priority) for n, priority in enumerate((0, 0, 1))]
+    for request in requests:
+        scheduler.submit(request)
+        advance(scheduler)
+    while not (preempted := scheduler.take_report().preempted):
+        advance(scheduler)
+    assert preempted == [requests[1]]
+
+
+def test_rows_with_a_long_common_prefix_attend_to_it_together():
+    scheduler = Scheduler(Limits(slots=4000, rows=8, step_tokens=4000))
+    for prompt in ([7] * 300 + [1], [8] * 300, [7] * 310, [7] * 290 + [2], [7] * 300 + [3]):
+        scheduler.submit(Request(prompt, 3))
+    advance(scheduler)
+    layout = lay_out_decoder(scheduler.plan().decodes, [])
+    assert layout.spans.shared == [(0, 4, 290)]
+    assert [sequence.arrival for sequence in layout.sequences] == [0, 2, 3, 4, 1]
+
+
+@pytest.mark.parametrize("median", [60, 180, 500])
+def test_a_full_pool_stays_full_and_recomputes_little_when_limits_are_far_above_real_lengths(median):
+    chance, slots = random.Random(median), 40_000
+    scheduler, lengths = Scheduler(Limits(slots, rows=1024, step_tokens=8192)), {}
+    for number in range(1000):
+        prompt = [number] * min(1024, 4 + int(chance.lognormvariate(4.9, 1.2)))
+        request = Request(prompt, max_new_tokens=30_000, stop_ids=EOS)
+        lengths[request] = len(prompt) + min(6 * median, int(median * chance.lognormvariate(0, 0.9)))
+        scheduler.submit(request)
+
+    computed, fill = 0, []
+    while not scheduler.idle:
+        step = advance(scheduler, lambda s: int(len(s.tokens) < lengths[s.request]))
+        computed += len(step.decodes) + sum(end - start for _, start, end in step.chunks)
+        if (load := scheduler.take_report().load).waiting:
+            fill.append(1 - load.free_slots / slots)
+    recomputed, mean_fill = computed / sum(lengths.values()) - 1, sum(fill) / len(fill)
+    print(f"{recomputed:.2%} recomputed, {mean_fill:.1%} full")
+    assert 0 <= recomputed < 0.02
+    assert mean_fill > 0.85

@@ -1,0 +1,179 @@
+"""The real engine loop and scheduler over a fake runner, through seeded arrivals, aborts and faults."""
+
+import logging
+import random
+from collections import Counter, defaultdict
+
+import pytest
+from slotline.server.engine import admission
+from slotline.server.engine.engine import Engine
+from slotline.server.engine.request import Outcome, Request
+from slotline.server.engine.scheduler import Limits, Scheduler
+
+from .fake_runner import FakeRunner, next_token, score_of
+
+
+class Recorder:
+    """A constraint that allows everything."""
+
+    def __init__(self):
+        self.seen = []
+
+    def advance(self, token):
+        self.seen.append(token)
+
+
+def nodes_below(node):
+    for child in node.children.values():
+        yield child
+        yield from nodes_below(child)
+
+
+def check_ownership(scheduler):
+    """Unowned + tree-owned + private slots are the pool, and the tree's counts are true."""
+    tree, running = scheduler._tree, list(scheduler._running)
+    nodes = list(nodes_below(tree.root))
+    owned = [slot for node in nodes for slot in node.slots]
+    private = [slot for sequence in running for slot in sequence.slots[sequence.node.depth :]]
+    assert sorted([*scheduler._pool._free, *owned, *private]) == list(range(scheduler._pool.size))
+    assert all(s.slots[: s.node.depth] == s.node.path_slots() for s in running)
+
+    locks = Counter(node for sequence in running for node in sequence.node.path())
+    assert all(node.locks == locks[node] for node in nodes)
+    assert tree.unlocked_slots == sum(len(node.slots) for node in nodes if not node.locks)
+    assert tree.shared_slots == sum(len(node.slots) for node in nodes if node.locks > 1)
+    rows = scheduler._free_rows + [sequence.row for sequence in running]
+    assert sorted(rows) == list(range(scheduler._limits.rows))
+
+
+class World:
+    def __init__(self, seed):
+        chance = self.chance = random.Random(seed)
+        rows, encoder = chance.randint(1, 8), seed % 5 == 4
+        self.limits = Limits(
+            slots=chance.choice([48, 64, 200]),
+            rows=rows,
+            step_tokens=rows + (26 if encoder else chance.choice([0, 5, 40])),
+            prefix_cache=not encoder and seed % 7 != 6,
+            start_token=9 if encoder else None,
+        )
+        fault_rate = chance.choice([0, 0, 0.01])
+        self.runner = FakeRunner(
+            asynchronous=seed % 3 > 0,
+            fails=lambda: chance.random() < fault_rate,
+            done=self.device_is_done,
+            before_step=self.check_step,
+        )
+        self.scheduler = Scheduler(self.limits)
+        self.engine = Engine(None, self.scheduler, self.runner)
+        self.engine._deliver = self.receive
+        self.stems = [[chance.randrange(5) for _ in range(20)] for _ in range(2)]
+        self.to_come, self.requests, self.aborted, self.endings = 60, [], set(), {}
+        self.tokens, self.scores, self.prompt_scores = defaultdict(list), defaultdict(list), defaultdict(list)
+        self.seen = Counter()
+
+    def act(self):
+        chance = self.chance
+        while self.to_come and chance.random() < 0.25:
+            self.to_come -= 1
+            stem = chance.choice(self.stems)[: chance.randint(0, 20)]
+            request = Request(
+                prompt=stem + [chance.randrange(5) for _ in range(chance.randint(not stem, 4))],
+                max_new_tokens=chance.choice([0, 1, 2, 8, 22, 22]),
+                stop_ids=chance.choice([frozenset(), frozenset([0]), frozenset([7]), frozenset([7])]),
+                logprobs=chance.random() < 0.3,
+                prompt_logprobs=self.limits.start_token is None and chance.random() < 0.2,
+                priority=chance.choice([0, 0, 0, 1, -1]),
+                cache_salt=chance.choice(["", "", "", "other"]),
+                constraint=Recorder() if chance.random() < 0.1 else None,
+            )
+            self.requests.append(request)
+            self.engine.submit(request)
+        if self.requests and chance.random() < 0.06:  # some of them have ended already
+            self.aborted.add(request := chance.choice(self.requests[-8:]))
+            self.engine.abort(request)
+
+    def device_is_done(self):
+        if not self.runner.asynchronous or self.chance.random() < 0.7:
+            return True
+        self.act()
+        return False
+
+    def check_step(self, step):
+        sequences = step.decodes + [chunk.sequence for chunk in step.chunks]
+        assert not any(sequence.request in self.endings for sequence in sequences)
+        assert (
+            len(step.decodes) + sum(end - start for _, start, end in step.chunks) <= self.limits.step_tokens
+        )
+        assert all(end > sequence.encoded for sequence, _, end in step.chunks)
+        for newcomer, _, _ in step.admitted:
+            assert all(newcomer.rank < other.rank for other in self.scheduler._waiting)
+        check_ownership(self.scheduler)
+
+    def receive(self, report):
+        assert not any(r in self.endings for r in (*report.tokens, *report.prompt_scores, *report.endings))
+        for request, token in report.tokens.items():
+            self.tokens[request].append(token)
+        for request, score in report.scores.items():
+            self.scores[request].append(score)
+        for request, scores in report.prompt_scores.items():
+            self.prompt_scores[request] += scores
+        self.endings |= report.endings
+        self.load = report.load
+        self.seen["preemptions"] += len(report.preempted)
+        self.seen["cache hits"] += sum(map(bool, report.admitted.values()))
+
+    def run(self):
+        for _ in range(20_000):
+            self.act()
+            self.engine._read_inbox(timeout=0)
+            self.engine._step()
+            assert self.runner.violations == []
+            check_ownership(self.scheduler)
+            if not self.to_come and self.scheduler.idle and self.engine._inbox.empty():
+                self.engine._report()
+                return
+        pytest.fail("some request never ended")
+
+    def check_answer(self, request):
+        """It is what the request would have had alone, or the start of that if it was cut short."""
+        prefix = request.prompt + [self.limits.start_token] * (self.limits.start_token is not None)
+        tokens, scores = [], []
+        while len(tokens) < request.max_new_tokens and not request.stop_ids.intersection(tokens):
+            scores.append(score_of(prefix + tokens))
+            tokens.append(next_token(prefix + tokens))
+        prompt_scores = [score_of(request.prompt[: at + 1]) for at in range(1, len(request.prompt))]
+        outcome = self.endings[request].outcome
+        for found, expected in (
+            (self.tokens[request], tokens),
+            (self.scores[request], scores * request.logprobs),
+            (self.prompt_scores[request], prompt_scores * request.prompt_logprobs),
+        ):
+            assert found == (
+                expected[: len(found)] if outcome in (Outcome.ABORTED, Outcome.FAILED) else expected
+            )
+        if outcome is Outcome.ABORTED:
+            assert request in self.aborted
+        elif outcome is Outcome.FAILED:
+            assert self.endings[request].error.startswith("Fault")
+        else:
+            assert (outcome is Outcome.STOP_ID) == bool(request.stop_ids.intersection(tokens))
+        self.seen[outcome] += 1
+
+
+def test_every_request_ends_with_its_own_answer_and_every_slot_returns(monkeypatch, caplog):
+    # Admission is hopeful and never learns, so that these short answers overflow the pool.
+    monkeypatch.setattr(admission, "_FIRST_GUESS", 2)
+    monkeypatch.setattr(admission, "_GAIN", 0)
+    monkeypatch.setattr("slotline.server.engine.engine._POLL_SECONDS", 0)
+    caplog.set_level(logging.CRITICAL)
+    seen = Counter()
+    for seed in range(105):
+        print("seed", seed)
+        world = World(seed)
+        world.run()
+        for request in world.requests:
+            world.check_answer(request)
+        assert (world.load.running, world.load.waiting, world.load.free_slots) == (0, 0, world.limits.slots)
+        seen += world.seen
+    assert all(seen[event] >= 100 for event in (*Outcome, "preemptions", "cache hits")), seen
