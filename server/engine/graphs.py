@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.interface import Ints
-from .transfer import stage
+from .transfer import Inbound
 
 # Takes the upload and the padded size. It writes its results to buffers that outlive it, so that all
 # graphs can share one pool for their temporaries.
@@ -42,14 +42,14 @@ class Graphs:
         """`words` gives the longest upload for a size."""
         self._function = function
         self.sizes = padded_sizes(largest)
-        self._upload = torch.zeros(max(map(words, self.sizes)), dtype=torch.int32, device=device)
+        self._upload = Inbound(max(map(words, self.sizes)), device)
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
 
     def size_for(self, count: int) -> int:
         return self.sizes[bisect_left(self.sizes, count)]
 
     def load(self, words: Ints, size: int) -> None:
-        self._upload[: len(words)].copy_(stage(words, self._upload.device), non_blocking=True)
+        self._upload.send(words)
         self._size = size
 
     def run(self) -> None:
@@ -59,7 +59,7 @@ class Graphs:
         """Largest first, so that the others fit in the memory that it leaves. Nothing runs on the device."""
         for size in sorted(sizes, reverse=True):
             with _capturing(pool) as self._graphs[size]:
-                self._function(self._upload, size)
+                self._function(self._upload.words, size)
 
     def forget(self) -> None:
         self._graphs.clear()

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..kernels.interface import DRAW_WORDS, Kernels, Spans
+from ..kernels.interface import DRAW_WORDS, Ints, Kernels, Spans
 from ..models.interface import Batch, EncoderDecoder, Model
 from . import scoring
 from .graphs import Direct, Function, Graphs
@@ -17,7 +17,7 @@ from .layout import Layout, lay_out_decoder, lay_out_encoder
 from .request import Constraint
 from .rows import Rows
 from .step import Chunk, Sequence, Step, StepResult
-from .transfer import download, upload
+from .transfer import Outbound, upload
 
 
 @dataclass
@@ -28,7 +28,7 @@ class Launch:
     constrained: dict[int, Constraint]  # by row
     scored: list[Chunk]
     prompt_scores: list[scoring.PendingScores]
-    tokens: Tensor | None = None
+    tokens: Ints | None = None
     asking: list[Sequence] = field(default_factory=list)  # those of `sampled` that want logprobs
     scores: list[scoring.PendingScores] = field(default_factory=list)
     event: torch.cuda.Event | None = None
@@ -52,6 +52,8 @@ class Runner:
         )
         self._logits = self._hidden.new_empty(rows, model.dimensions.vocab_size)
         self._tokens = torch.empty(rows, dtype=torch.int32, device=device)
+        self._results = Outbound(self._tokens)
+        self._stream = torch.cuda.default_stream(device) if self.asynchronous else None
         self.allocate_cache(1)
 
         def program(function: Function, largest: int, words: Callable[[int], int]) -> Graphs | Direct:
@@ -106,15 +108,14 @@ class Runner:
                 self._rows.set_masks(launch.constrained)
             if launch.sampled:
                 self._sampling.run()
-                launch.tokens = download(self._tokens[: len(launch.sampled)])
+                launch.tokens = self._results.fetch()[: len(launch.sampled)]
             if asking := [i for i, sequence in enumerate(launch.sampled) if sequence.request.logprobs]:
                 launch.asking = [launch.sampled[i] for i in asking]
                 top = max(sequence.request.top_logprobs for sequence in launch.asking)
                 for piece in upload(np.array(asking), self._device).split(scoring.PIECE):
                     launch.scores.append(scoring.score(self._logits[piece], self._tokens[piece], top))
-            if self.asynchronous:
-                launch.event = torch.cuda.Event()
-                launch.event.record()
+            if self._stream is not None:
+                launch.event = self._stream.record_event()
 
     def read(self, launch: Launch) -> StepResult:
         tokens = [] if launch.tokens is None else launch.tokens.tolist()

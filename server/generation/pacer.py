@@ -7,7 +7,9 @@ from collections.abc import Callable
 
 MESSAGES_PER_SECOND = 4000
 _LARGEST_BURST = 256
-_RETRY_SECONDS = 0.02
+# An Abort or a new call takes several turns of the loop, and waits in each for that turn's messages.
+_MESSAGES_PER_TURN = 4
+_RETRY_SECONDS = 0.005
 # A call's start and end cost the loop about as much as this many messages. grpc accepts one call per turn of
 # the loop, so a burst of them gets in quickly only if the streams make room.
 _MESSAGES_PER_ARRIVAL = 10
@@ -27,7 +29,7 @@ class Pacer:
         self._clock = clock
         self._credit = 0.0
         self._credited_at = clock()
-        self._retry: asyncio.TimerHandle | None = None
+        self._next: asyncio.Handle | None = None
 
     def release(self) -> None:
         now = self._clock()
@@ -35,14 +37,18 @@ class Pacer:
         earned = max(earned - self.arrivals * _MESSAGES_PER_ARRIVAL, earned * _STREAMS_LEAST_SHARE)
         self._credit = min(self._credit + earned, _LARGEST_BURST)
         self._credited_at, self.arrivals = now, 0
-        count = min(int(self._credit), len(self.queue))
+        if self._next is not None:
+            self._next.cancel()
+        self._wake_some()
+
+    def _wake_some(self) -> None:
+        count = min(int(self._credit), len(self.queue), _MESSAGES_PER_TURN)
         self._credit -= count
         for _ in range(count):
             self.queue.popleft()()
-
-        # The next step may be a long one, and those left in the queue should not wait for it.
-        if self._retry is not None:
-            self._retry.cancel()
-        self._retry = (
-            asyncio.get_running_loop().call_later(_RETRY_SECONDS, self.release) if self.queue else None
-        )
+        if not self.queue:
+            self._next = None
+        elif self._credit >= 1:
+            self._next = asyncio.get_running_loop().call_soon(self._wake_some)
+        else:  # The next step may be a long one, and those left should not wait for it.
+            self._next = asyncio.get_running_loop().call_later(_RETRY_SECONDS, self.release)

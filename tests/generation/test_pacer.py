@@ -24,6 +24,8 @@ def simulate(streams, steps_per_second, arrivals=0):
                 pacer.queue.append(partial(wake, stream))
             pacer.arrivals += arrivals
             pacer.release()
+            for _ in range(30):
+                await asyncio.sleep(0)
 
     asyncio.run(run())
     return woken
@@ -48,6 +50,22 @@ def test_heavy_load_is_spread_evenly_over_steps_and_streams():
 
 def test_a_burst_of_new_calls_slows_streams_but_never_stops_them():
     assert {len(streams) for streams in simulate(1000, 50, arrivals=100).values()} <= {19, 20, 21}
+
+
+def test_a_burst_of_messages_leaves_the_loop_free_for_other_work():
+    async def run():
+        now, woken = 0, []
+        pacer = Pacer(clock=lambda: now)
+        pacer.queue.extend(partial(woken.append, stream) for stream in range(64))
+        now = 1
+        pacer.release()
+        await asyncio.sleep(0)
+        assert len(woken) == 8
+        for _ in range(14):
+            await asyncio.sleep(0)
+        assert woken == list(range(64))
+
+    asyncio.run(run())
 
 
 def test_the_queue_empties_even_if_no_step_follows():
