@@ -82,6 +82,11 @@ def test_scoring(gpu, target, kind):
     compare(gpu, target, Heads(3, 1, 24), MIXED, scoring, causal=kind != "encoder")
 
 
+def test_early_keys_that_outscore_the_latest_beyond_float32(gpu, target):
+    slopes = torch.tensor([-0.25, -0.1, 0.0], device=target.device)  # e^100 is infinite
+    compare(gpu, target, Heads(3, 1, 64), [(1, 31), (20, 400)], Scoring(0.2, slopes=slopes))
+
+
 def test_keys_that_start_late(gpu, target):
     compare(gpu, target, Heads(3, 1, 64), [(1, 31), (1, 300), (20, 50), (9, 200)], first_key=30)
 

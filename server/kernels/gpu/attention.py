@@ -20,6 +20,7 @@ _ITEM = tl.constexpr(work.ITEM_WORDS)
 _TILE_ROWS = tl.constexpr(work.TILE_ROWS)
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _NOTHING = tl.constexpr(-1e30)  # the top score of a row that has seen no key; -inf would make NaNs
+_LARGEST_SUM = tl.constexpr(1e24)  # of weights; times any value, it is still finite
 _MOST_PROGRAMS = 4096  # each takes every so-manyth item; an idle one still costs time
 
 
@@ -134,22 +135,32 @@ def _attend_tiles(
         q = tl.load(queries + at, columns < SIZE, 0)
         position = tl.load(positions + tokens)
 
-        # Every row sees all of the keys from `start` to `middle`, which therefore need no mask.
+        # Every row sees all of the keys from `start` to `middle`, which therefore need no mask, and one more.
         open_end = end
         if CAUSAL:
             open_end = tl.minimum(end, tl.min(position) + 1)
             end = tl.minimum(end, tl.max(position) + 1)
         if WINDOW:
             start = tl.maximum(start, tl.min(position) - WINDOW + 1)
-        middle = start + tl.maximum(0, open_end - start) // KEYS * KEYS
-        state = _no_keys(ROWS, WIDTH)
-        for RAGGED in tl.static_range(2):
-            state = _scan(
-                state, q, position, heads, keys + kv_head * SIZE, values + kv_head * SIZE,
-                table + row.to(tl.int64) * table_stride,
-                middle if RAGGED else start, end if RAGGED else middle,
-                slopes, distance_bias, KV_HEADS, SIZE, SCALE, SOFTCAP, WINDOW, CAUSAL, REACH, KEYS, RAGGED,
-            )  # fmt: skip
+        middle = start + tl.maximum(0, open_end - start - 1) // KEYS * KEYS
+        source = keys + kv_head * SIZE, values + kv_head * SIZE, table + row.to(tl.int64) * table_stride
+        state = _scan(
+            _no_keys(ROWS, WIDTH), q, position, heads, source, middle, end, slopes, distance_bias,
+            KV_HEADS, SIZE, SCALE, SOFTCAP, WINDOW, CAUSAL, REACH, KEYS, RAGGED=True, FROZEN=False,
+        )  # fmt: skip
+        # The top score only keeps exp2 in range, and any type but float16 has range to spare. So the top of
+        # those last keys can stand for all the others, which saves rescaling the sums after every block.
+        FROZEN: tl.constexpr = q.dtype != tl.float16 and WINDOW == 0
+        state = _scan(
+            state, q, position, heads, source, start, middle, slopes, distance_bias,
+            KV_HEADS, SIZE, SCALE, SOFTCAP, WINDOW, CAUSAL, REACH, KEYS, RAGGED=False, FROZEN=FROZEN,
+        )  # fmt: skip
+        if FROZEN:
+            if tl.max(state[2]) > _LARGEST_SUM:
+                state = _scan(
+                    _no_keys(ROWS, WIDTH), q, position, heads, source, start, end, slopes, distance_bias,
+                    KV_HEADS, SIZE, SCALE, SOFTCAP, WINDOW, CAUSAL, REACH, KEYS, RAGGED=True, FROZEN=False,
+                )  # fmt: skip
         mixed, weight = _normalize(state)
         if part < 0:
             tl.store(out + at, mixed, live[:, None] & (columns < SIZE))
@@ -187,10 +198,11 @@ def _attend_splits(
         inside = (rows < GROUP)[:, None] & (columns < SIZE)
         token_start = token.to(tl.int64) * (KV_HEADS * GROUP * SIZE)
         q = tl.load(queries + token_start + heads[:, None] * SIZE + columns, inside, 0)
+        source = keys + kv_head * SIZE, values + kv_head * SIZE, table + row.to(tl.int64) * table_stride
         state = _scan(
-            _no_keys(ROWS, WIDTH), q, tl.full((ROWS,), 0, tl.int32) + position, heads,
-            keys + kv_head * SIZE, values + kv_head * SIZE, table + row.to(tl.int64) * table_stride, start, end,
-            slopes, distance_bias, KV_HEADS, SIZE, SCALE, SOFTCAP, 0, False, REACH, KEYS, True,
+            _no_keys(ROWS, WIDTH), q, tl.full((ROWS,), 0, tl.int32) + position, heads, source, start, end,
+            slopes, distance_bias, KV_HEADS, SIZE, SCALE, SOFTCAP, 0, False, REACH, KEYS,
+            RAGGED=True, FROZEN=False,
         )  # fmt: skip
         mixed, weight = _normalize(state)
         if part_count == 1:
@@ -220,12 +232,14 @@ def _no_keys(ROWS: tl.constexpr, WIDTH: tl.constexpr):
 
 @triton.jit
 def _scan(
-    state, q, position, heads, keys, values, slots, start, end, slopes, distance_bias,
+    state, q, position, heads, source, start, end, slopes, distance_bias,
     KV_HEADS: tl.constexpr, SIZE: tl.constexpr, SCALE: tl.constexpr, SOFTCAP: tl.constexpr,
     WINDOW: tl.constexpr, CAUSAL: tl.constexpr, REACH: tl.constexpr, KEYS: tl.constexpr, RAGGED: tl.constexpr,
+    FROZEN: tl.constexpr,
 ):  # fmt: skip
     """Folds keys start to end - 1 into an online softmax. Unless RAGGED, they are whole, past blocks."""
     mixed, top, total = state
+    keys, values, slots = source
     columns = tl.arange(0, q.shape[1])[None, :]
     PLAIN: tl.constexpr = SOFTCAP == 0 and slopes is None and distance_bias is None
     FACTOR: tl.constexpr = SCALE * _LOG2_E if PLAIN else _LOG2_E
@@ -256,12 +270,13 @@ def _scan(
             last = tl.minimum(position, end - 1)[:, None] if CAUSAL else end - 1
             scores = tl.where(at[None, :] <= last, scores, -float("inf"))
 
-        new_top = tl.maximum(top, tl.max(scores, 1) * FACTOR)
-        weights = tl.exp2(scores * FACTOR - new_top[:, None])
-        shrink = tl.exp2(top - new_top)
-        total = total * shrink + tl.sum(weights, 1)
-        mixed = tl.dot(weights.to(v.dtype), v, mixed * shrink[:, None], input_precision="tf32x3")
-        top = new_top
+        if not FROZEN:
+            new_top = tl.maximum(top, tl.max(scores, 1) * FACTOR)
+            shrink = tl.exp2(top - new_top)
+            mixed, top, total = mixed * shrink[:, None], new_top, total * shrink
+        weights = tl.exp2(scores * FACTOR - top[:, None])
+        total += tl.sum(weights, 1)
+        mixed = tl.dot(weights.to(v.dtype), v, mixed, input_precision="tf32x3")
     return mixed, top, total
 
 
