@@ -45,7 +45,7 @@ soak: $(READY) ## Put a server through 20,000 rough calls: [ARGS="--rounds N --s
 	OMP_WAIT_POLICY=PASSIVE $(PYTHON) -m tests.soak $(ARGS)
 
 bench: $(READY) ## Measure the table of docs/performance.md on a GPU
-	$(PYTHON) benchmarks/table.py $(ARGS)
+	$(PYTHON) -m benchmarks.table $(ARGS)
 
 lint: $(READY) ## Check style, types, the contract, its stubs and the import direction
 	$(PYTHON) -m ruff check .

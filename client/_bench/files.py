@@ -94,7 +94,10 @@ def _request(record: dict[str, Any], max_new_tokens: int | None) -> GenerateRequ
         raise ValueError('no "max_new_tokens": add it, or pass --max-new-tokens')
     if type(length) not in (int, float) or length < 1 or length % 1:  # data frames save 16 as 16.0
         raise ValueError(f'"max_new_tokens" must be a whole number from 1 up, not {json.dumps(length)}')
-    return generate_request(value, {"max_new_tokens": int(length)})
+    schema = record.get("json_schema")
+    if not isinstance(schema, dict | str | None):
+        raise ValueError('"json_schema" must be an object')
+    return generate_request(value, {"max_new_tokens": int(length), "json_schema": schema})
 
 
 def _first_exchange(

@@ -46,7 +46,9 @@ class Fleet:
 
     def start(self, requests: list[GenerateRequest], concurrency: int, offsets: list[float] | None) -> None:
         """Keeps `concurrency` requests in flight or, given `offsets`, starts each that many seconds in."""
-        wire = [(request.SerializeToString(), request.max_new_tokens) for request in requests]
+        wire = [
+            (r.SerializeToString(), r.max_new_tokens if r.stopping.ignore_eos else None) for r in requests
+        ]
         size = len(self._pipes)
         if offsets is None:
             users = range(min(concurrency, len(wire)))

@@ -102,12 +102,12 @@ class Bench:
             "max_new_tokens": plan.max_new_tokens,
             "temperature": plan.temperature,
             "top_p": plan.top_p,
-            "ignore_eos": True,
             "cache_salt": f"bench {seed}",  # a file's prompts are the same each run, yet must miss the cache
         }
         requests = [generate_request(request, options) for request in source.requests[: plan.requests]]
         for request in requests:
             request.ClearField("request_id")  # the sender makes one for each call
+            request.stopping.ignore_eos = not request.HasField("constraint")  # the server refuses the pair
         longest = max(len(request.tokens.ids) + request.max_new_tokens for request in requests)
         if longest > (context := self._model.context_length):
             raise CommandError(f"{name} needs a context of {longest:,} tokens; the server's is {context:,}")

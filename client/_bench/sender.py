@@ -30,7 +30,7 @@ _CONNECT_SECONDS = 20
 class Job:
     """Closed loop: `users` each take the next request that no process has. Else `schedule` starts them."""
 
-    requests: list[tuple[bytes, int]]  # serialized, with the number of tokens due
+    requests: list[tuple[bytes, int | None]]  # serialized, with the number of tokens due if that is fixed
     users: int = 0
     schedule: list[tuple[int, float]] = field(default_factory=list)  # (request, seconds from the start)
 
@@ -123,7 +123,7 @@ class Sender:
             self._taken.value += 1
             return self._taken.value - 1
 
-    async def _stream(self, index: int, request: bytes, due: int) -> Trace:
+    async def _stream(self, index: int, request: bytes, due: int | None) -> Trace:
         metadata = self._endpoint.metadata(uuid.uuid4().hex)
         arrivals, received, message = array("d"), 0, GenerateResponse()
         sent = time.perf_counter()
@@ -135,7 +135,7 @@ class Sender:
         except grpc.RpcError as error:
             raise CommandError(f"request {index + 1}: {describe(error, self._endpoint.target)}") from None
         ended, usage = time.perf_counter(), message.usage
-        if not received == usage.generated_tokens == due:
+        if not received == usage.generated_tokens == (due or received):
             raise CommandError(
                 f"request {index + 1} asked for {due} tokens and got {received}; the server counted "
                 f"{usage.generated_tokens} and gave {FinishReason.Name(message.finish_reason)}"

@@ -50,6 +50,11 @@ def test_flags_cut_the_file_and_set_the_length(read):
     assert [request.max_new_tokens for request in read('{"prompt": "a"}\n' + LINES, 2, 9)] == [9, 9]
 
 
+def test_a_line_may_carry_a_schema(read):
+    free, constrained = read('{"prompt": "a"}\n{"prompt": "a", "json_schema": {"type": "null"}}', None, 9)
+    assert (free.HasField("constraint"), constrained.constraint.json_schema) == (False, '{"type": "null"}')
+
+
 def test_sharegpt_takes_each_first_exchange_that_fits(read, capsys):
     conversations = [
         [("system", "s"), ("human", "a bb"), ("gpt", "c d e"), ("human", "later"), ("gpt", "f")],
@@ -80,6 +85,7 @@ def test_sharegpt_takes_each_first_exchange_that_fits(read, capsys):
         (b'{"token_ids": "1 2", "max_new_tokens": 1}', "a list of token ids"),
         (b'{"token_ids": [-1], "max_new_tokens": 1}', "out of range"),
         (b'{"messages": [{"text": "a"}], "max_new_tokens": 1}', "text"),
+        (b'{"prompt": "a", "max_new_tokens": 1, "json_schema": 1}', "must be an object"),
         (b'{"conversations": ["a"]}', "must be a list of"),
     ],
 )

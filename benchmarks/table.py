@@ -1,0 +1,132 @@
+"""Measures the figures of docs/performance.md: `make bench [ARGS="--tokenizer NAME SERVER ..."]`.
+
+Each server is a real `slotline serve` with default flags and random weights, on a loopback port.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from slotline.client._bench.workloads import built_in
+
+from tests.serving import serve_process
+from tests.telemetry.collector import Collector
+
+from . import chart
+
+Row = dict[str, Any]
+
+SHAPES = Path(__file__).with_name("shapes")
+BASE = "llama-3.1-8b"
+# The arguments of `slotline bench`, for the runs that are more than a workload's name.
+VARIANTS = {
+    "chat, sampled": "chat --temperature 0.8 --top-p 0.9",
+    "steady, aborts": "steady --abort-every 0.05 --requests 160",
+    "steady, a tenth constrained": "{constrained} --concurrency 64",
+}
+SERVERS = {
+    BASE: ["single", "chat", "steady", "long", "prefix", "chat, sampled", "steady, aborts"],
+    "traced": ["chat"],
+    "text": ["chat", "steady, a tenth constrained"],
+    "llama-2-7b": ["single", "chat"],
+    "llama-3.2-1b": ["single", "chat", "steady"],
+    "qwen2.5-7b": ["single"],
+    "qwen3-8b": ["single", "steady"],
+    "gemma-2-9b": ["single", "steady"],
+    "pythia-6.9b": ["single", "steady"],
+    "qwen3-30b-a3b": ["single", "steady"],
+}
+# So many items that an answer cannot end before its length limit.
+SCHEMA = {
+    "type": "array",
+    "minItems": 100,
+    "items": {
+        "type": "object",
+        "properties": {
+            "name": {"type": "string", "maxLength": 40},
+            "age": {"type": "integer", "minimum": 0, "maximum": 120},
+            "role": {"enum": ["owner", "editor", "viewer"]},
+        },
+        "required": ["name", "age", "role"],
+        "additionalProperties": False,
+    },
+}
+
+
+def measure(name: str, folder: Path, flags: list[str], environment: dict[str, str]) -> Iterator[Row]:
+    shape = BASE if name in ("traced", "text") else name
+    environment = environment | {"TRITON_CACHE_DIR": str(folder / "kernels")}  # empty at first
+    starts = {"cold start": [], "warm start": SERVERS[name]} if name == BASE else {"start": SERVERS[name]}
+    for start, runs in starts.items():
+        began = time.monotonic()
+        with serve_process(SHAPES / shape, "--random-weights", *flags, env=environment) as server:
+            seconds, slots = round(time.monotonic() - began, 1), server.health().load.total_kv_slots
+            yield {"server": name, "run": start, "seconds": seconds, "kv_slots": slots}
+            for run in runs:
+                arguments = VARIANTS.get(run, run).format(constrained=folder / "constrained.jsonl").split()
+                command = [sys.executable, "-m", "slotline.server", "bench", *arguments, "--json"]
+                figures = json.loads(subprocess.check_output([*command, "--target", server.target]))
+                del figures["model"], figures["workload"]
+                yield {"server": name, "run": run, **figures}
+
+
+def measure_all(names: list[str], tokenizer: str | None, folder: Path) -> Iterator[Row]:
+    with (folder / "constrained.jsonl").open("w") as file:
+        for number, request in enumerate(built_in("steady", 32000, "constrained").requests):
+            line = {"token_ids": list(request.tokens.ids), "max_new_tokens": request.max_new_tokens}
+            print(json.dumps(line | ({} if number % 10 else {"json_schema": SCHEMA})), file=file)
+    for name in names:
+        if name == "traced":
+            with closing(Collector("grpc")) as collector:
+                endpoint = "OTEL_EXPORTER_OTLP_ENDPOINT"
+                yield from measure(name, folder, [], {endpoint: collector.env[endpoint]})
+                yield {"server": name, "run": "collector", "spans": len(collector.spans())}
+        elif name != "text":
+            yield from measure(name, folder, [], {})
+        elif tokenizer:
+            yield from measure(name, folder, ["--tokenizer", tokenizer], {})
+        else:
+            print("Leaving out `text`, which needs --tokenizer", file=sys.stderr)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("servers", nargs="*", metavar="SERVER", help=f"default: {' '.join(SERVERS)}")
+    parser.add_argument("--tokenizer", help="Llama 3's, as a hub name or a folder")
+    parser.add_argument(
+        "--out", type=Path, default=Path("build/bench"), help="for figures.jsonl and chart.svg"
+    )
+    options = parser.parse_args()
+    if unknown := set(options.servers) - set(SERVERS):
+        parser.error(f"no such server: {', '.join(unknown)}")
+    options.out.mkdir(parents=True, exist_ok=True)
+
+    rows = []
+    columns = (
+        "output_tok_s",
+        "ttft_p50_ms",
+        "tpot_p50_ms",
+        "gap_p99_ms",
+        "abort_p99_ms",
+        "seconds",
+        "kv_slots",
+    )
+    print("| server | run |", " | ".join(columns), "|\n" + "|---" * (2 + len(columns)) + "|")
+    with tempfile.TemporaryDirectory() as folder, (options.out / "figures.jsonl").open("w") as file:
+        for row in measure_all(options.servers or list(SERVERS), options.tokenizer, Path(folder)):
+            rows.append(row)
+            print(json.dumps(row), file=file, flush=True)
+            cells = [f"{row[column]:,}" if column in row else "" for column in columns]
+            print("|", " | ".join([row["server"], row["run"], *cells]), "|", flush=True)
+    (options.out / "chart.svg").write_text(chart.draw(rows))
+
+
+if __name__ == "__main__":
+    main()
