@@ -14,7 +14,8 @@ from ..generation.errors import CallError, Code, invalid
 from .statuses import RouteError
 
 # Parsing holds the GIL for as long as it takes, and that depends on the values far more than on the bytes.
-_SEPARATORS = 1 << 20
+_VALUES = 1_000_000  # enough for a batch of token ids
+_OBJECTS = 100_000  # objects, lists, keys and strings, which cost more
 _INLINE_BYTES = 64 << 10  # A larger body is read in a thread, which lets the loop in while it is validated.
 
 T = TypeVar("T")
@@ -56,9 +57,8 @@ async def read(request: Request, model: type[M]) -> M:
 
 
 def _parse(body: bytearray, model: type[M]) -> M:
-    if len(body) > _SEPARATORS and sum(map(body.count, b",[{")) > _SEPARATORS:
-        raise _too_large(f"the body has over {_SEPARATORS} commas and opening brackets: split it")
-
+    if len(body) > _OBJECTS:
+        _check_counts(body)
     try:  # Unlike the standard library, this refuses half a surrogate pair, which no tokenizer can take.
         fields = from_json(body.removeprefix(BOM_UTF8), allow_inf_nan=False)
     except ValueError as error:
@@ -74,6 +74,16 @@ def _check_size(size: int) -> None:
         raise _too_large(f"the body is over the limit of {limits.MESSAGE_BYTES} bytes: shorten it")
 
 
+def _check_counts(body: bytearray) -> None:
+    # With the escapes gone, every quote opens or closes a string.
+    parts = body.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"', 2 * _OBJECTS + 2)
+    outside = b"".join(parts[::2])
+    if len(parts) // 2 + outside.count(b"{") + outside.count(b"[") > _OBJECTS:
+        raise _too_large(f"the body has over {_OBJECTS} objects, lists, keys and strings: split it")
+    if outside.count(b",") > _VALUES:
+        raise _too_large(f"the body has over {_VALUES} values: split it")
+
+
 def _too_large(message: str) -> CallError:
     return RouteError(413, Code.RESOURCE_EXHAUSTED, message)
 
@@ -85,6 +95,8 @@ def _explain(error: ValidationError) -> CallError:
         path = path[: path.index("logit_bias") + 1]
     field = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).removeprefix(".")
     problem = first["msg"].replace("Field required", "is missing").replace("Input should", "must")
+    if first["type"] == "too_long":
+        problem = "has {actual_length} entries; the limit is {max_length}".format_map(first["ctx"])
     if not field:
         return CallError(Code.INVALID_ARGUMENT, f"the body {problem}")
     return invalid(field, problem)

@@ -1,6 +1,5 @@
 """POST /v1/chat/completions."""
 
-import json
 from collections.abc import AsyncIterator, Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -47,7 +46,7 @@ class ChatMessage(Fields):
 
     role: str
     content: Annotated[str, BeforeValidator(_read_content)] = ""
-    tool_calls: Many[FunctionItem] = Field(default_factory=list)
+    tool_calls: Many[FunctionItem] = Field(default_factory=list, max_length=limits.TOOL_CALLS)
     tool_call_id: str = ""
 
     def message(self) -> Message:
@@ -95,7 +94,7 @@ class ChatCompletion(Completion):
     chunk_object = "chat.completion.chunk"
 
     messages: Annotated[Many[ChatMessage], Field(max_length=limits.CHAT_MESSAGES)]
-    tools: Many[FunctionItem] = Field(default_factory=list)
+    tools: Many[FunctionItem] = Field(default_factory=list, max_length=limits.TOOLS)
     tool_choice: Annotated[ToolChoice, BeforeValidator(_read_tool_choice)] = ToolChoice(type="auto")
     parallel_tool_calls: bool = True
     logprobs: bool = False
@@ -164,7 +163,7 @@ class ChatCompletion(Completion):
 
 
 def _tool(function: Function) -> Tool:
-    schema = json.dumps(function.parameters, ensure_ascii=False) if function.parameters else ""
+    schema = to_json(function.parameters).decode() if function.parameters else ""
     return Tool(function.name, function.description, schema)
 
 

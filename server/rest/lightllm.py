@@ -1,6 +1,5 @@
 """LightLLM's POST /generate and POST /generate_stream."""
 
-import json
 from collections import deque
 from collections.abc import AsyncIterator, Sequence
 from itertools import zip_longest
@@ -58,7 +57,7 @@ class Parameters(Options):
         if self.regular_constraint:
             query.constraint = Regex(self.regular_constraint)
         elif schema := self.guided_json:
-            query.constraint = JsonSchema(schema if isinstance(schema, str) else json.dumps(schema))
+            query.constraint = JsonSchema(schema if isinstance(schema, str) else to_json(schema).decode())
 
         sampling = query.sampling
         if self.seed == -1:  # LightLLM's "none"
@@ -103,7 +102,7 @@ class Generate(Api):
         each: dict[str, list[Any]] = {"count_output_tokens": [], "finish_reason": []}
         for call in calls:
             if self.parameters.return_details:
-                tokens = [token async for token, _ in self._tokens(call, model) if token["id"] is not None]
+                tokens = [token async for token, _ in self._tokens(call, model)]
                 each.setdefault("tokens", []).append(tokens)
                 texts.append("".join(token["text"] for token in tokens))
             else:

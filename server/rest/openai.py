@@ -1,7 +1,6 @@
 """What OpenAI's two kinds of completion share: most of the request, and all that surrounds the choices."""
 
 import asyncio
-import json
 import time
 from abc import abstractmethod
 from collections.abc import AsyncIterator, Coroutine, Iterable, Sequence
@@ -39,7 +38,7 @@ class ResponseFormat(Fields):
             return JsonSchema('{"type":"object"}')
         if self.json_schema is None or "definition" not in self.json_schema.model_fields_set:
             raise invalid("response_format.json_schema.schema", "is missing")
-        return JsonSchema(json.dumps(self.json_schema.definition, ensure_ascii=False))
+        return JsonSchema(to_json(self.json_schema.definition).decode())
 
 
 class Completion(Options, Api):

@@ -44,6 +44,7 @@ def test_a_disconnect_frees_every_choices_slots(web, steps, path, body, count):
         calls = live_calls(web)
         assert not web.grpc.is_idle()
     wait_until(lambda: all(call.aborting for call in calls), "the disconnect to be seen")
+    web.grpc.health()  # The event loop has finished that turn, so the engine has been told.
     steps.resume()
     web.grpc.wait_until_idle()
     assert len(steps.launched) == 3

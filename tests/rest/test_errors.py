@@ -2,10 +2,14 @@
 
 import codecs
 import json
+import random
 
 import openai
 import pytest
 from slotline.server.generation import limits
+from slotline.server.rest.chat import ChatCompletion
+from slotline.server.rest.completions import TextCompletion
+from slotline.server.rest.lightllm import Parameters
 
 from tests.rest.helpers import HELLO, MODEL, read_error
 
@@ -25,7 +29,7 @@ BAD = [
     (TEXT, {"prompt": [1, 49152]}, "prompt", "49152"),
     (TEXT, {"prompt": ["a", 1]}, "prompt[1]", "a string or a list of token ids"),
     (TEXT, {"prompt": [1, True]}, "prompt[0]", "a string or a list of token ids"),
-    (TEXT, {"prompt": ["a"] * 257}, "prompt", "256"),
+    (TEXT, {"prompt": ["a"] * 257}, "prompt", "has 257 entries; the limit is 256"),
     (TEXT, {"prompt": ["a"] * 3, "n": 100}, "n", "300; the limit is 256"),
     (TEXT, {"n": 0}, "n", "1"),
     (TEXT, {"max_tokens": -1}, "max_tokens", "0 or more"),
@@ -144,9 +148,26 @@ def test_a_declared_size_is_refused_before_the_body_is_sent(web):
 def test_a_body_in_chunks_or_of_countless_values_is_refused_too(web):
     chunks = iter([b" " * limits.MESSAGE_BYTES, b" "])
     assert str(limits.MESSAGE_BYTES) in read_error(web.http.post(TEXT, content=chunks), 413)["message"]
-    assert (
-        "commas" in read_error(web.http.post(TEXT, content=b"[" + b"[]," * 600_000 + b"1]"), 413)["message"]
-    )
+    for filler, phrase in (
+        ([[]] * 100_000, "lists"),
+        (["\\"] * 100_000, "strings"),
+        ([1] * 1_000_001, "values"),
+    ):
+        assert phrase in web.refusal(TEXT, 413, **GOOD[TEXT], filler=filler)["message"]
+    assert web.post(TEXT, **GOOD[TEXT], filler='\\"{[,' * 1_000_001)  # Text is only text.
+
+
+def test_no_value_in_any_field_is_a_server_error(web):
+    odd = [None, True, -1, 2**64, 1e300, "", "\0", [], [None], [[]], [{}], [[-1]], {}, {"type": 1}, {"1": []}]
+    cases = [(CHAT, name) for name in ChatCompletion.model_fields]
+    cases += [(TEXT, name) for name in TextCompletion.model_fields]
+    cases += [(LIGHT, name) for name in Parameters.model_fields]
+    chance = random.Random(0)
+    for path, name in cases:
+        for value in chance.sample(odd, 4):
+            fields = {"parameters": {"max_new_tokens": 1, name: value}} if path == LIGHT else {name: value}
+            response = web.http.post(path, json=GOOD[path] | {"max_completion_tokens": 1} | fields)
+            assert response.status_code in (200, 400, 404), (path, name, value, response.text)
 
 
 def test_the_official_client_raises_its_own_errors(web):

@@ -9,10 +9,13 @@ import openai
 import pytest
 from slotline.server import loading
 from slotline.server.errors import StartupError
+from slotline.server.generation import call
+from slotline.server.generation.generator import State
 
+from tests import folders
 from tests.certificates import Authority
 from tests.e2e.helpers import Steps
-from tests.rest.helpers import ENDLESS, MODEL, read_error, read_events, serve_http
+from tests.rest.helpers import ENDLESS, HELLO, MODEL, read_error, read_events, serve_http
 from tests.serving import PATIENCE, serve, wait_until
 
 TEXT = "/v1/completions"
@@ -76,6 +79,19 @@ def test_a_full_queue_refuses_a_whole_request_and_says_when_to_return(small_fold
         web.grpc.wait_until_idle()
 
 
+def test_a_reader_that_stalls_loses_its_slots_and_is_told_why(small_folder, monkeypatch):
+    monkeypatch.setattr(call, "STREAM_BUFFER", 2200)
+    body = {"prompt": "a", "n": 64, "logprobs": 20, "stream": True, "max_tokens": 1000, "ignore_eos": True}
+    with (
+        serve_http(small_folder, "--kv-slots", 65536) as web,
+        web.http.stream("POST", TEXT, json=body) as live,
+    ):
+        assert web.post(TEXT, prompt="b", max_tokens=2)
+        web.grpc.wait_until_idle()
+        live.read()
+    assert "read faster" in read_events(live)[-1]["error"]["message"]
+
+
 def test_keys_and_mutual_tls(small_folder, tmp_path):
     authority = Authority(tmp_path, "authority")
     cert, key = authority.issue("server")
@@ -109,3 +125,19 @@ def test_a_taken_or_malformed_address_stops_the_start(small_folder):
         for address, cause in ((f"127.0.0.1:{taken.getsockname()[1]}", "in use"), ("8000", "HOST:PORT")):
             with pytest.raises(StartupError, match=cause), serve(small_folder, "--http", address):
                 pass
+
+
+def test_a_failed_server_is_neither_alive_nor_ready(web, monkeypatch):
+    monkeypatch.setattr(web.grpc.server.generator, "state", State.FAILED)  # A real one would exit at once.
+    assert probes(web) == [503, 503, 200]
+
+
+def test_a_model_with_no_tokenizer_takes_ids_and_nothing_that_needs_text(tmp_path):
+    with serve_http(folders.save_llama(tmp_path, vocab_size=256), *SMALL) as web:
+        assert web.post(TEXT, prompt=[5, 6], max_tokens=3, ignore_eos=True)["usage"]["completion_tokens"] == 3
+        for path, body in (
+            (TEXT, {"prompt": [5], "echo": True, "stream": True}),
+            ("/v1/chat/completions", {"messages": HELLO}),
+            ("/generate_stream", {"inputs": [5]}),
+        ):
+            assert web.refusal(path, **body)["code"] == "failed_precondition"
