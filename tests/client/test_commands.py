@@ -21,6 +21,30 @@ def test_generate(slotline, smol):
     assert (answer["text"], answer["finish_reason"]) == (" three", "FINISH_REASON_LENGTH")
 
 
+def test_generate_with_a_constraint(slotline, smol, tmp_path):
+    def answer(*flags):
+        return slotline(smol, "generate", "--chat", "What is the capital of France?", *flags).stdout
+
+    assert answer("--choice", "Berlin", "--choice", "Paris") == "Paris\n"
+    assert answer("--regex", "It is [A-Z][a-z]{4}") == "It is Paris\n"
+    assert answer("--json-schema", ' {"const": [1, 2]}') == "[1,2]\n"
+    for option, content in {"--json-schema": '{"const": 7}', "--lark-grammar": 'start: "7"'}.items():
+        (tmp_path / "form").write_text(f"{content}\n\n", encoding="utf-8-sig", newline="\r\n")
+        assert answer(option, tmp_path / "form") == "7\n"
+
+
+def test_a_constraint_that_cannot_be_sent_is_one_line(slotline, scripted, tmp_path):
+    (tmp_path / "wide").write_text("{}", encoding="utf-16")
+    for flags, complaint in [
+        (["--regex", "a", "--choice", "a"], "only one of"),
+        (["--json-schema", tmp_path / "absent"], "No such file"),
+        (["--lark-grammar", tmp_path / "wide"], "is not UTF-8"),
+    ]:
+        result = slotline(scripted, "generate", "a", *flags)
+        assert (result.exit_code, result.stderr.count("\n")) == (1, 1)
+        assert complaint in result.stderr
+
+
 def test_abort(slotline, smol, client):
     with client.stream("one,", request_id="job", max_new_tokens=3000, ignore_eos=True) as stream:
         next(stream)

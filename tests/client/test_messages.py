@@ -27,6 +27,14 @@ def test_keywords_reach_their_fields_and_zeros_are_kept():
     )
 
 
+def test_schemas_may_be_dicts_and_choices_a_list():
+    tools = [{"name": "f", "parameters_json_schema": {"type": "object"}}, pb.Tool(name="g")]
+    request = generate_request(HELLO, {"tools": tools, "json_schema": {"type": "null"}})
+    assert [tool.parameters_json_schema for tool in request.chat.tools] == ['{"type": "object"}', ""]
+    assert request.constraint.json_schema == '{"type": "null"}'
+    assert generate_request(request, {"choices": ("a", "b")}).constraint.choices.options == ["a", "b"]
+
+
 @pytest.mark.parametrize(
     ("input", "field"),
     [("", "prompt"), ([], "tokens"), (np.arange(3), "tokens"), ([pb.ChatMessage(role="user")], "chat")],
@@ -48,6 +56,8 @@ def test_keywords_override_a_copy_of_a_whole_request():
         ("a", {"max_tokens": 3}, "unknown keyword 'max_tokens'.*max_new_tokens"),
         ("a", {"continue_final_message": True}, "needs a list of chat messages"),
         ("a", {"top_k": -1}, "top_k: "),
+        ("a", {"regex": "a", "choices": ["a"]}, "one constraint, not regex and choices"),
+        ("a", {"choices": "yes"}, "choices: expected a list"),
         (["a", "b"], {}, "one string"),
         (b"ab", {}, "one string"),
         (HELLO[0], {}, "one string"),
