@@ -51,6 +51,7 @@ def launch_everything(all_shapes):
     for count in (1, 16, 64, 128, 256, 8192):
         gpu.linear(empty(count, 4096), empty(28672, 4096), norm=norm, activation="silu", gated=True)
         gpu.linear(empty(count, 14336), empty(4096, 14336), residual=empty(count, 4096))
+    gpu.linear(empty(256, 4096), empty(16384, 4096), activation="silu")
     rotary, head_norm = empty(9, 128, dtype=torch.float32), Norm(empty(128), 1e-5)
     gpu.rotate_and_store(
         empty(2, 6144), empty(2, 9, 8, 128), ints(2), ints(2), rotary, (head_norm, head_norm)

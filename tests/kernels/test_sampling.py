@@ -1,4 +1,4 @@
-"""The twin samples the distribution that transformers' processors define, and the kernel samples as it does."""
+"""The twin samples the distribution that transformers' processors define, and the kernel matches it."""
 
 import numpy as np
 import pytest
@@ -84,7 +84,8 @@ def test_the_kernel_chooses_as_its_twin_does(gpu, target):
         return random.choice(options, count)
 
     draws = make_draws(
-        count, row=random.permutation(count), shaped=choose(0, 1), hide_stops=choose(0, 1), masked=choose(0, 0, 1),
+        count, row=random.permutation(count), shaped=choose(0, 1), hide_stops=choose(0, 1),
+        masked=choose(0, 0, 1),
         seed_low=random.integers(2**32, size=count), seed_high=choose(0, 2**32 - 1),
         temperature=choose(0, 1e-4, 0.7, 1, 2, 2), top_k=choose(0, 0, 1, 7, 900), top_p=choose(1, 0.9, 0.3),
         min_p=choose(0, 0, 0.1), repetition_penalty=choose(1, 1.3, 0.8), presence_penalty=choose(0, 0.5),

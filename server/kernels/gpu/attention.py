@@ -155,7 +155,7 @@ def _attend_tiles(
             state, q, position, heads, source, start, middle, slopes, distance_bias,
             KV_HEADS, SIZE, SCALE, SOFTCAP, WINDOW, CAUSAL, REACH, KEYS, RAGGED=False, FROZEN=FROZEN,
         )  # fmt: skip
-        if FROZEN:
+        if FROZEN:  # noqa: SIM102 (this is decided at compile time, and the next at run time)
             if tl.max(state[2]) > _LARGEST_SUM:
                 state = _scan(
                     _no_keys(ROWS, WIDTH), q, position, heads, source, start, end, slopes, distance_bias,

@@ -36,8 +36,8 @@ def mix_experts(x: Tensor, router_logits: Tensor, experts: Experts, residual: Te
         source, y = y, x.new_empty(count * top_k, weight.shape[1] // 2 if gated else weight.shape[1])
         run(
             _expert_product, (triton.cdiv(weight.shape[1], tiles.rows), pieces),
-            source, weight, y, lengths, lists, count,
-            EXPERTS=expert_count, PICKS_PER_ROW=top_k if gated else 1, WIDTH=y.shape[1], DEPTH=weight.shape[2],
+            source, weight, y, lengths, lists, count, EXPERTS=expert_count,
+            PICKS_PER_ROW=top_k if gated else 1, WIDTH=y.shape[1], DEPTH=weight.shape[2],
             TOKENS=tiles.tokens, ROWS=tiles.rows, BLOCK=tiles.depth, ACTIVATION=activation, GATED=gated,
             num_warps=tiles.warps, num_stages=tiles.stages,
         )  # fmt: skip

@@ -97,11 +97,7 @@ def _through_cublas(
 def weight_rows(block, WIDTH: tl.constexpr, ROWS: tl.constexpr, GATED: tl.constexpr):
     """A tile's rows of the weight. Those past its end repeat earlier ones, so that loads need no mask."""
     rows = block * ROWS + tl.arange(0, ROWS)
-    if GATED:
-        rows = rows // 2 % WIDTH + rows % 2 * WIDTH
-    else:
-        rows = rows % WIDTH
-    return rows
+    return rows // 2 % WIDTH + rows % 2 * WIDTH if GATED else rows % WIDTH
 
 
 @triton.jit
