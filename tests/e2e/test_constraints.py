@@ -1,6 +1,7 @@
 import json
 import re
 import threading
+from contextlib import nullcontext
 from unittest import mock
 
 import jsonschema
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 from slotline.server.engine.admission import OutputLengths
 from slotline.server.generation.constraints import trial
+from slotline.server.generation.constraints.matcher import Matcher
 from slotline.v1 import inference_pb2 as pb
 
 from tests import folders
@@ -148,6 +150,24 @@ def test_an_aborted_answer_leaves_no_mask_behind(small):
     assert ask(small, **free).token_ids == before.token_ids
 
 
+def test_a_mask_is_computed_between_launching_a_forward_pass_and_sampling_from_it(small):
+    runner, events = small.server.engine._runner, []
+
+    def recorded(owner, name):
+        original = getattr(owner, name)
+        return mock.patch.object(owner, name, lambda *arguments: events.append(name) or original(*arguments))
+
+    with (
+        mock.patch.object(type(runner), "phase", lambda *_: nullcontext()),
+        mock.patch.object(runner, "asynchronous", True),  # The engine then runs ahead, as it does on a GPU.
+        recorded(runner, "forward"),
+        recorded(runner, "sample"),
+        recorded(Matcher, "advance"),
+    ):
+        assert ask(small, constraint={"regex": "[0-9]{99}"}, max_new_tokens=4).text.isdigit()
+    assert events == ["forward", "sample"] + ["forward", "advance", "sample"] * 3
+
+
 def schema(**keywords):
     return {"json_schema": json.dumps(keywords)}
 
@@ -164,6 +184,7 @@ BAD = {
     "nested too deeply": {"json_schema": "[" * 100_000},
     "Invalid type: strin": schema(type="strin"),
     "uniqueItems": schema(**{"uniqueItems": True, "x-guidance": {"lenient": True}}),
+    "oneOf may overlap; use anyOf": schema(oneOf=[{"type": "integer"}, {"type": "number"}]),
     "Unknown format": schema(type="string", format="colour"),
     "is greater than maximum": schema(type="integer", minimum=3, maximum=2),
     "does not exist": schema(**{"$ref": "#/$defs/absent"}),

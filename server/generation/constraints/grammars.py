@@ -11,6 +11,7 @@ from ..json_text import read_object
 from ..query import Chat, Choices, Constraint, JsonSchema, LarkGrammar, Query, Regex
 from ..tools import inputs
 from ..tools.support import ToolSupport
+from . import dates
 
 _KINDS = {
     JsonSchema: ("constraint.json_schema", limits.SCHEMA_BYTES),
@@ -92,4 +93,5 @@ def _answer(constraint: Constraint, field: str) -> dict[str, Any]:
 
 def _compact(schema: dict[str, Any]) -> dict[str, Any]:
     """This replaces any options of the caller's, some of which would let keywords go unenforced."""
+    dates.narrow(schema)
     return {"json_schema": schema | {"x-guidance": {"whitespace_flexible": False}}}

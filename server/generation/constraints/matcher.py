@@ -73,6 +73,8 @@ class Matcher:
             cause = "no text that this model can write satisfies it"
         elif "TooComplex" in self._matcher.stop_reason() or "fuel" in error:
             cause = "it is too complex; simplify it"
+        elif "coerce_one_of" in error:  # Its own remedy is an option that callers cannot set.
+            cause = "the branches of a oneOf may overlap; use anyOf"
         elif reason := re.search(r"^error: (.*)", error, re.MULTILINE):  # after a copy of the whole regex
             cause = quote(reason[1], limit=200)
         else:

@@ -1,0 +1,34 @@
+"""Narrows a schema's dates and times to those that exist.
+
+llguidance's formats let through 29 February of any year, the year 0000 and second 60, which parsers refuse.
+"""
+
+from typing import Any
+
+# These only add to the formats' own patterns, which check each digit and the lengths of the months.
+_YEAR = "([1-9]...|0[1-9]..|00[1-9].|000[1-9])"
+_FOURTH = "(0[48]|[2468][048]|[13579][26])"
+_DATE = f"({_YEAR}-(0[^2]-..|1.-..|02-([01].|2[0-8]))|(..{_FOURTH}|{_FOURTH}00)-02-29)"
+_TIME = "..:..:[0-5]"
+_PATTERNS = {"date": f"^{_DATE}", "time": f"^{_TIME}", "date-time": f"^{_DATE}.{_TIME}"}
+
+_HOLD_DATA = ("const", "enum", "default", "examples")
+_HOLD_NAMES = ("properties", "patternProperties", "$defs", "definitions")
+
+
+def narrow(schema: dict[str, Any]) -> None:
+    """Changes the schema in place. Whatever is malformed is left for llguidance to refuse."""
+    pending: list[Any] = [schema]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, list):
+            pending += node
+        elif isinstance(node, dict):
+            for keyword, value in node.items():
+                if keyword in _HOLD_NAMES and isinstance(value, dict):
+                    pending += value.values()
+                elif keyword not in _HOLD_DATA:
+                    pending.append(value)
+            format, others = node.get("format"), node.get("allOf", [])
+            if isinstance(format, str) and format in _PATTERNS and isinstance(others, list):
+                node["allOf"] = [*others, {"pattern": _PATTERNS[format]}]

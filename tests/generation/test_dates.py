@@ -1,0 +1,68 @@
+import datetime
+import itertools
+import json
+
+import pydantic
+import pytest
+from slotline.server.generation.constraints import grammars
+from slotline.server.generation.constraints.matcher import Matcher, Vocabulary
+from slotline.server.generation.query import JsonSchema, Query, Tokens
+
+EOS = 128
+ASCII = Vocabulary([bytes([byte]) for byte in range(EOS)] + [b"</s>"], [EOS], [EOS]).index()
+DATE = {"type": "string", "format": "date"}
+
+
+def allows(schema, value):
+    """Raises if the masks lead into a dead end."""
+    grammar = grammars.write(Query(Tokens([0]), constraint=JsonSchema(json.dumps(schema))), "schema", None)
+    matcher = Matcher(ASCII, grammar, "schema")
+    for token in [*json.dumps(value, separators=(",", ":")).encode(), EOS]:
+        if not matcher.mask[token // 8] >> token % 8 & 1:
+            return False
+        if token != EOS:
+            matcher.advance(token)
+    return True
+
+
+YEARS = ["0000", "0001", "0040", "0400", "1900", "1996", "2000", "2023", "2024"]
+DAYS = ["01-31", "02-19", "02-28", "02-29", "02-30", "04-31", "12-29"]
+TIMES = ["23:59:59Z", "23:59:60Z", "00:00:00.5+01:00"]
+TEXTS = {
+    datetime.date: [f"{year}-{day}" for year, day in itertools.product(YEARS, DAYS)],
+    datetime.time: TIMES,
+    datetime.datetime: [f"{year}-02-29T{time}" for year, time in itertools.product(YEARS[-2:], TIMES)],
+}
+
+
+@pytest.mark.parametrize("kind", TEXTS)
+def test_a_format_allows_what_pydantic_reads(kind):
+    adapter = pydantic.TypeAdapter(kind)
+
+    def reads(text):
+        try:
+            return adapter.validate_python(text) is not None
+        except pydantic.ValidationError:
+            return False
+
+    schema, texts = adapter.json_schema(), TEXTS[kind]
+    assert [text for text in texts if allows(schema, text)] == list(filter(reads, texts))
+
+
+@pytest.mark.parametrize(
+    ("schema", "wrap"),
+    [
+        ({"properties": {"default": DATE}}, lambda day: {"default": day}),
+        ({"items": {"$ref": "#/$defs/enum"}, "$defs": {"enum": DATE}}, lambda day: [day]),
+        ({"oneOf": [DATE, {"type": "null"}]}, str),
+        (DATE | {"pattern": "^20"}, str),
+    ],
+)
+def test_a_date_is_narrowed_wherever_it_is(schema, wrap):
+    assert allows(schema, wrap("2024-02-29")) and not allows(schema, wrap("2023-02-29"))
+
+
+def test_the_rest_of_a_schema_keeps_its_meaning():
+    assert not allows(DATE | {"allOf": [{"pattern": "^19"}]}, "2024-02-29")
+    assert allows({"const": DATE}, DATE)
+    assert allows({"properties": {"format": DATE}}, {"format": "2024-02-29"})
