@@ -1,9 +1,12 @@
 """The same request gives the same tokens on every route."""
 
+import json
+
 import pytest
 from slotline.v1.tokenizer_pb2 import TokenizeRequest
 
 from tests.rest.helpers import HELLO
+from tests.schemas import Ticket
 
 NONE = {"content": []}
 SAMPLINGS = [
@@ -46,4 +49,22 @@ def test_every_route_gives_grpcs_tokens(web, sampling):
     lightllm = {"inputs": ids, "parameters": sampling | {"do_sample": True, "max_new_tokens": 6}}
     assert web.post("/generate", **lightllm)["generated_text"] == [expected.text]
     events = web.events("/generate_stream", **lightllm)
+    assert [event["token"]["id"] for event in events] == list(expected.token_ids)
+
+
+def test_every_route_gives_grpcs_constrained_answer(web):
+    schema, sampling = Ticket.model_json_schema(), {"temperature": 1.5, "seed": 4}
+    chat = {"messages": HELLO}
+    ids = list(web.grpc.tokenizer.Tokenize(TokenizeRequest(chat=chat)).token_ids)
+    expected = web.grpc.generate(chat=chat, sampling=sampling, constraint={"json_schema": json.dumps(schema)})
+    Ticket.model_validate_json(expected.text)
+
+    form = {"type": "json_schema", "json_schema": {"schema": schema}}
+    fields = sampling | {"max_tokens": 99, "response_format": form}
+    [choice] = web.post("/v1/chat/completions", **chat, **fields)["choices"]
+    assert choice["message"]["content"] == expected.text
+    assert web.post("/v1/completions", prompt=ids, **fields)["choices"][0]["text"] == expected.text
+    parameters = sampling | {"do_sample": True, "max_new_tokens": 99, "guided_json": schema}
+    assert web.post("/generate", inputs=ids, parameters=parameters)["generated_text"] == [expected.text]
+    events = web.events("/generate_stream", inputs=ids, parameters=parameters)
     assert [event["token"]["id"] for event in events] == list(expected.token_ids)
