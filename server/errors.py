@@ -2,4 +2,4 @@
 
 
 class StartupError(Exception):
-    """The server cannot start. The message gives the cause and the remedy, and is shown without a traceback."""
+    """The server cannot start. The message gives the cause and the remedy, and is shown with no traceback."""

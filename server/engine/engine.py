@@ -17,6 +17,7 @@ from .step import Step
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.0002  # how often a thread that is listening to its inbox looks at the device
+_RECENT_STEPS = 16
 
 
 class Engine:
@@ -26,6 +27,8 @@ class Engine:
         self.info = info
         # When the thread last finished a step or left idleness, by time.monotonic(); None while it is idle.
         self.busy_since: float | None = None
+        # The share of recent steps that the device finished before the thread came to wait for them.
+        self.lateness = 0.0
         self._scheduler = scheduler
         self._runner = runner
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
@@ -100,9 +103,7 @@ class Engine:
         while len(self._launches) > left:
             self._report()
             try:
-                with self._runner.phase("wait"):
-                    while not self._launches[0].done():
-                        self._read_inbox(_POLL_SECONDS)
+                self._wait_for(self._launches[0])
                 result = self._runner.read(self._launches.popleft())
             except Exception as error:
                 self._recover(error)
@@ -110,6 +111,14 @@ class Engine:
             with self._runner.phase("commit"):
                 self._steps.popleft()
                 self._scheduler.commit(result)
+
+    def _wait_for(self, launch: Launch) -> None:
+        late = self._runner.asynchronous
+        with self._runner.phase("wait"):
+            while not launch.done():
+                late = False
+                self._read_inbox(_POLL_SECONDS)
+        self.lateness += (late - self.lateness) / _RECENT_STEPS
 
     def _recover(self, error: Exception) -> None:
         log.error("A step failed", exc_info=error)

@@ -55,7 +55,7 @@ class Graphs:
     def run(self) -> None:
         self._graphs[self._size].replay()
 
-    def capture(self, sizes: list[int], pool: tuple[int, int]) -> None:
+    def capture(self, sizes: list[int], pool: "torch.cuda._POOL_HANDLE") -> None:
         """Largest first, so that the others fit in the memory that it leaves. Nothing runs on the device."""
         for size in sorted(sizes, reverse=True):
             with _capturing(pool) as self._graphs[size]:
@@ -66,7 +66,7 @@ class Graphs:
 
 
 @contextmanager
-def _capturing(pool: tuple[int, int]) -> Iterator[torch.cuda.CUDAGraph]:
+def _capturing(pool: "torch.cuda._POOL_HANDLE") -> Iterator[torch.cuda.CUDAGraph]:
     # torch.cuda.graph would synchronize and empty the allocator's cache for each of some hundred graphs.
     graph = torch.cuda.CUDAGraph()
     graph.capture_begin(pool, capture_error_mode="relaxed")  # relaxed: kernels are loaded on first use

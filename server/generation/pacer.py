@@ -6,6 +6,10 @@ from collections import deque
 from collections.abc import Callable
 
 MESSAGES_PER_SECOND = 4000
+# When the device waits for the scheduler thread, streams get more tokens in fewer messages. The rate is at
+# its least once the thread is late for this share of steps.
+_LEAST_MESSAGES_PER_SECOND = 1500
+_WORST_LATENESS = 0.25
 _LARGEST_BURST = 256
 # An Abort or a new call takes several turns of the loop, and waits in each for that turn's messages.
 _MESSAGES_PER_TURN = 4
@@ -26,6 +30,7 @@ class Pacer:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self.queue: deque[Callable[[], None]] = deque()
         self.arrivals = 0  # new calls since the last release
+        self.lateness = 0.0  # the engine's
         self._clock = clock
         self._credit = 0.0
         self._credited_at = clock()
@@ -33,7 +38,8 @@ class Pacer:
 
     def release(self) -> None:
         now = self._clock()
-        earned = (now - self._credited_at) * MESSAGES_PER_SECOND
+        cut = min(1, self.lateness / _WORST_LATENESS) * (MESSAGES_PER_SECOND - _LEAST_MESSAGES_PER_SECOND)
+        earned = (now - self._credited_at) * (MESSAGES_PER_SECOND - cut)
         earned = max(earned - self.arrivals * _MESSAGES_PER_ARRIVAL, earned * _STREAMS_LEAST_SHARE)
         self._credit = min(self._credit + earned, _LARGEST_BURST)
         self._credited_at, self.arrivals = now, 0

@@ -39,10 +39,10 @@ class Model(Protocol):
     def dtype(self) -> torch.dtype: ...
 
     def forward(self, batch: Batch, cache: Tensor) -> Tensor:
-        """Fills the batch's slots in cache [layers, 2, S, G, D]. Returns [T, hidden], before the last norm."""
+        """Fills the batch's slots in cache [layers, 2, S, G, D]. Returns [T, hidden], not yet normed."""
 
     def logits(self, hidden: Tensor, out: Tensor) -> Tensor:
-        """Turns some rows of `forward`'s result, [n, hidden], into logits. Fills and returns `out`, [n, V]."""
+        """Turns rows of `forward`'s result, [n, hidden], into logits. Fills and returns `out`, [n, V]."""
 
 
 @runtime_checkable
@@ -53,4 +53,4 @@ class EncoderDecoder(Model, Protocol):
     def start_token(self) -> int: ...
 
     def encode(self, batch: Batch, cache: Tensor) -> None:
-        """Reads whole prompts and leaves each decoder layer's cross-attention keys and values in their slots."""
+        """Reads whole prompts, and fills their slots with each layer's cross-attention keys and values."""

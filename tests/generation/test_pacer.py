@@ -6,7 +6,7 @@ from itertools import pairwise
 from slotline.server.generation.pacer import Pacer
 
 
-def simulate(streams, steps_per_second, arrivals=0):
+def simulate(streams, steps_per_second, arrivals=0, lateness=0):
     """Every stream gets a token in each step of one second. Returns the streams woken in each step."""
     woken, queued, step = defaultdict(list), set(), 0
 
@@ -23,6 +23,7 @@ def simulate(streams, steps_per_second, arrivals=0):
                 queued.add(stream)
                 pacer.queue.append(partial(wake, stream))
             pacer.arrivals += arrivals
+            pacer.lateness = lateness
             pacer.release()
             for _ in range(30):
                 await asyncio.sleep(0)
@@ -50,6 +51,11 @@ def test_heavy_load_is_spread_evenly_over_steps_and_streams():
 
 def test_a_burst_of_new_calls_slows_streams_but_never_stops_them():
     assert {len(streams) for streams in simulate(1000, 50, arrivals=100).values()} <= {19, 20, 21}
+
+
+def test_a_device_that_waits_for_the_host_slows_streams_but_never_a_lone_one():
+    assert {len(streams) for streams in simulate(1000, 50, lateness=1).values()} <= {29, 30, 31}
+    assert longest_gap(simulate(1, 900, lateness=1), 1) == 1
 
 
 def test_a_burst_of_messages_leaves_the_loop_free_for_other_work():

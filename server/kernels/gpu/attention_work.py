@@ -96,7 +96,7 @@ def _shared_tiles(spans: Spans, heads: Heads, first_keys: Ints, shared_parts: In
     per_tile = tile_tokens(heads)
     work = sum(-(-count // per_tile) * keys for _, count, keys in spans.shared)
     step = _KEY_STEP * -(-work // (_wanted_tiles(heads) * _KEY_STEP))
-    tiles = []
+    tiles: list[tuple[int, ...]] = []
     for first, count, keys in spans.shared:
         end, starts = first + count, range(0, keys, step)
         first_keys[first:end], shared_parts[first:end] = keys, len(starts)

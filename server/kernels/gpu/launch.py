@@ -54,9 +54,8 @@ _recorded: ContextVar[list[Call] | None] = ContextVar("recorded", default=None)
 @cache
 def card() -> Card:
     properties = torch.cuda.get_device_properties(torch.cuda.current_device())
-    return Card(
-        properties.multi_processor_count, properties.shared_memory_per_block_optin, properties.major >= 9
-    )
+    shared = properties.shared_memory_per_block_optin  # type: ignore[attr-defined]  # torch's stubs lack it
+    return Card(properties.multi_processor_count, shared, properties.major >= 9)
 
 
 def run(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:

@@ -10,11 +10,11 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import interface
-from ..interface import DRAW, RowState
+from ..interface import RowState
 from .launch import let_next_start, run, wait
 
 _WORDS = tl.constexpr(interface.DRAW_WORDS)
-_FIELDS = [tl.constexpr(at) for at in range(len(DRAW))]
+_FIELDS = [tl.constexpr(at) for at in range(interface.DRAW_WORDS)]
 _ROW, _, _POSITION, _SHAPED, _HIDE_STOPS, _MASKED, _SEED_LOW, _SEED_HIGH, _TOP_K = _FIELDS[:9]
 _TEMPERATURE, _TOP_P, _MIN_P, _REPETITION, _PRESENCE, _FREQUENCY = _FIELDS[9:]
 _IN_PROMPT = tl.constexpr(interface.IN_PROMPT)

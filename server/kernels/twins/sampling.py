@@ -70,7 +70,7 @@ def _mix(x: Words) -> Words:
     """MurmurHash3's 32-bit finalizer."""
     x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
     x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
-    return x ^ (x >> 16)
+    return x ^ (x >> np.uint32(16))
 
 
 def _gumbel(fields: Draws, vocab_size: int) -> Tensor:
