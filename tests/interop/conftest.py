@@ -1,6 +1,7 @@
 import pytest
 
 from tests import folders
+from tests.interop.replicas import FLAGS
 from tests.serving import serve
 
 
@@ -18,3 +19,22 @@ def server(_server):
     """A random Llama with SmolLM2's tokenizer. Every test that uses it also shows that it leaked no slot."""
     yield _server
     _server.wait_until_idle()
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    return folders.save_llama(
+        tmp_path_factory.mktemp("replica"), vocab_size=256, max_position_embeddings=65536
+    )
+
+
+@pytest.fixture
+def a(folder):
+    with serve(folder, *FLAGS, "--served-name", "a") as replica:
+        yield replica
+
+
+@pytest.fixture
+def b(folder):
+    with serve(folder, *FLAGS, "--served-name", "b") as replica:
+        yield replica

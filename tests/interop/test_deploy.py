@@ -1,5 +1,6 @@
-"""The files in deploy/, as their own tools read them, agree with the server and with each other."""
+"""The Dockerfile and deploy/, as their own tools read them, agree with the server and with each other."""
 
+import functools
 import json
 import re
 from pathlib import Path
@@ -9,6 +10,7 @@ import pytest
 import yaml
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from tests.e2e.helpers import ENDLESS, Steps
 from tests.interop.programs import ROOT, run
 from tests.serving import PATIENCE, settings_from
 
@@ -26,8 +28,29 @@ def settings_under(variables, monkeypatch):
     return settings_from()
 
 
-def test_kubernetes(server, monkeypatch):
-    objects = list(yaml.safe_load_all(run("kustomize", "build", ROOT / "deploy/kubernetes")))
+def test_the_dockerfile_and_the_scripts_pass_their_linters():
+    run("hadolint", ROOT / "Dockerfile")
+    run("shellcheck", *ROOT.glob(".ci/*"), *ROOT.glob("examples/*.sh"))
+
+
+def test_the_images_health_check_passes_only_while_serving(a):
+    (command,) = re.findall(r"^HEALTHCHECK .*CMD (.*)$", (ROOT / "Dockerfile").read_text(), re.M)
+    check = functools.partial(run, *json.loads(command), env={"SLOTLINE_TARGET": a.target})
+    check()
+    with Steps(a) as steps:
+        steps.hold_at(1)
+        call = a.enqueue(**ENDLESS)  # It keeps the drain from ending.
+        a.stop()
+        with pytest.raises(AssertionError, match=r"exited with 1:\s+state\s+DRAINING"):
+            check()
+        call.cancel()
+
+
+def test_kubernetes(server, monkeypatch, tmp_path):
+    built = tmp_path / "built.yaml"
+    run("kustomize", "build", ROOT / "deploy/kubernetes", "--output", built)
+    objects = list(yaml.safe_load_all(built.read_text()))
+    assert run("kubernetes-validate", "--strict", built).count(" passed ") == len(objects)
     specs = {entry["kind"]: entry["spec"] for entry in objects}
     pod = specs["Deployment"]["template"]["spec"]
     (container,) = pod["containers"]
@@ -72,3 +95,6 @@ def test_compose(monkeypatch):
     collector = receiver.replace("0.0.0.0", "collector")
     assert addresses == {settings.listen.replace("0.0.0.0", "slotline"), collector}
     assert replica["environment"]["OTEL_EXPORTER_OTLP_ENDPOINT"] == f"http://{collector}"
+
+    run("envoy", "--mode", "validate", "--config-path", services["envoy"]["volumes"][0]["source"])
+    assert f"/{services['envoy']['image'].partition(':v')[2]}/" in run("envoy", "--version")

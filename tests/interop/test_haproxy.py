@@ -2,31 +2,23 @@
 
 import csv
 import os
-import re
 import socket
 import subprocess
 import tempfile
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import grpc
-import httpx
 import pytest
-from slotline.v1 import inference_pb2 as pb
 
-from tests import folders
 from tests.e2e.helpers import ENDLESS
 from tests.interop.programs import ROOT, find
-from tests.serving import PATIENCE, Connection, joined, serve, serve_process, wait_until
+from tests.interop.replicas import FLAGS, ID, Proxy, abort_all, outcomes, running, spread, traffic
+from tests.serving import PATIENCE, Connection, joined, serve_process, wait_until
 
 pytestmark = pytest.mark.interop
 
-ID = "slotline-request-id"
-FLAGS = ("--device", "cpu", "--kv-slots", 1 << 20, "--drain-seconds", PATIENCE, "--http", "127.0.0.1:0")
 
-
-class Proxy(Connection):
+class HAProxy(Proxy):
     def __init__(self, target, admin_socket):
         super().__init__(target)
         self._admin_socket = admin_socket
@@ -46,17 +38,6 @@ class Proxy(Connection):
 
         wait_until(lambda: row()[column] == str(value), f"{column} of {name} to be {value}")
 
-    def begin(self, request_id):
-        """Returns a stream that has generated."""
-        request = pb.GenerateRequest(**ENDLESS)
-        call = self.inference.GenerateStream(request, timeout=PATIENCE, metadata=[(ID, request_id)])
-        next(call)
-        return call
-
-    def abort(self, request_id):
-        request = pb.AbortRequest(request_id=request_id)
-        return self.inference.Abort(request, timeout=PATIENCE, metadata=[(ID, request_id)])
-
 
 @contextmanager
 def haproxy(a, b):
@@ -68,7 +49,7 @@ def haproxy(a, b):
             env[f"{name}_HTTP_PORT"] = replica.http.split(":")[1]
         command = [find("haproxy"), "-db", "-f", ROOT / "deploy/haproxy.cfg"]
         with subprocess.Popen(command, env=os.environ | env, pass_fds=[listener.fileno()]) as process:
-            proxy = Proxy(f"127.0.0.1:{listener.getsockname()[1]}", env["ADMIN_SOCKET"])
+            proxy = HAProxy(f"127.0.0.1:{listener.getsockname()[1]}", env["ADMIN_SOCKET"])
             listener.close()
             try:
                 with proxy.channel:
@@ -78,83 +59,10 @@ def haproxy(a, b):
                 process.kill()
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return folders.save_llama(
-        tmp_path_factory.mktemp("replica"), vocab_size=256, max_position_embeddings=65536
-    )
-
-
-@pytest.fixture
-def a(folder):
-    with serve(folder, *FLAGS, "--served-name", "a") as replica:
-        yield replica
-
-
-@pytest.fixture
-def b(folder):
-    with serve(folder, *FLAGS, "--served-name", "b") as replica:
-        yield replica
-
-
 @pytest.fixture
 def proxy(a, b):
     with haproxy(a, b) as proxy:
         yield proxy
-
-
-def running(replica):
-    return replica.health().load.running_requests
-
-
-def outcomes(replica):
-    metrics = httpx.get(f"http://{replica.http}/metrics", timeout=PATIENCE, trust_env=False).text
-    return re.findall(r'^slotline_outcomes_total\{.*outcome="(\w+)".*\} [1-9]', metrics, re.M)
-
-
-def spread(proxy, a):
-    """Starts 12 endless streams. Returns those on `a` and those on the other replica, by id."""
-    on_a, on_b = {}, {}
-    for request_id in (f"job-{number}, {number**3}" for number in range(12)):
-        call = proxy.begin(request_id)
-        (on_a if running(a) > len(on_a) else on_b)[request_id] = call
-    assert on_a and on_b
-    return on_a, on_b
-
-
-def abort_all(proxy, calls, replica_name):
-    for request_id, call in calls.items():
-        assert proxy.abort(request_id).aborted
-        answer = joined(call)
-        assert (answer.finish_reason, answer.model) == (pb.FINISH_REASON_ABORTED, replica_name)
-
-
-@contextmanager
-def traffic(connection):
-    """Eight callers that never pause. Gives a way to wait for a replica's answers. Raises a failed call."""
-    replicas, enough = [], threading.Event()
-
-    def call(streams):
-        fields = ENDLESS | {"max_new_tokens": 8}
-        while not enough.is_set():
-            answer = joined(connection.stream(**fields)) if streams else connection.generate(**fields)
-            assert len(answer.token_ids) == 8
-            replicas.append(answer.model)
-
-    def wait_for_answers(name):
-        seen = replicas.count(name)
-        wait_until(
-            lambda: replicas.count(name) > seen + 20 or any(c.done() for c in callers), f"calls to {name}"
-        )
-
-    with ThreadPoolExecutor(8) as pool:
-        callers = [pool.submit(call, streams=number % 2) for number in range(8)]
-        try:
-            yield wait_for_answers
-        finally:
-            enough.set()
-    for caller in callers:
-        caller.result()
 
 
 def test_abort_reaches_the_replica_by_its_metadata(proxy, a, b):
