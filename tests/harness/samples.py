@@ -19,8 +19,8 @@ from tests.serving import SMOL, serve_process
 SAMPLES = 200
 TEMPERATURE = 1.5
 MAX_TOKENS = 512
-# Left alone at this temperature, a small model may never close a string, or a recursive list.
-CLOSERS, BIAS = ('"', "]"), 6
+# Left alone at this temperature, a small model may never close a string, a list or an object.
+CLOSERS, BIAS = ('"', "]", "}"), 6
 
 
 def sample(client, seed, bias):
