@@ -11,30 +11,22 @@ from .tiny import tiny
 
 
 @pytest.mark.parametrize(
-    ("device", "has_bfloat16", "saved", "overflows", "expected"),
+    ("device", "cpu_has_bfloat16", "saved", "overflows", "expected"),
     [
         ("cpu", True, bfloat16, False, bfloat16),
         ("cpu", False, bfloat16, False, float32),
         ("cpu", True, float16, False, float32),
         ("cpu", True, float32, False, float32),
         ("cpu", True, None, False, float32),
-        ("cuda", True, bfloat16, False, bfloat16),
-        ("cuda", True, float32, False, bfloat16),
-        ("cuda", True, float16, False, float16),
-        ("cuda", True, float16, True, bfloat16),
-        ("cuda", False, bfloat16, False, float16),
-        ("cuda", False, bfloat16, True, float32),
+        ("cuda", False, bfloat16, False, bfloat16),
+        ("cuda", False, float32, False, bfloat16),
+        ("cuda", False, float16, False, float16),
+        ("cuda", False, float16, True, bfloat16),
     ],
 )
-def test_auto(device, has_bfloat16, saved, overflows, expected, monkeypatch):
-    monkeypatch.setattr(dtypes, "_has_bfloat16", lambda device: has_bfloat16)
+def test_auto(device, cpu_has_bfloat16, saved, overflows, expected, monkeypatch):
+    monkeypatch.setattr(dtypes, "_cpu_has_bfloat16", lambda: cpu_has_bfloat16)
     assert dtypes.choose_dtype("auto", saved, overflows, torch.device(device)) == expected
-
-
-def test_bfloat16_is_refused_on_a_gpu_without_it(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
-    with pytest.raises(StartupError, match="--dtype auto"):
-        dtypes.choose_dtype("bfloat16", bfloat16, False, torch.device("cuda"))
 
 
 @pytest.mark.parametrize("name", ["t5", "gemma2", "gemma3"])
@@ -45,7 +37,7 @@ def test_float16_is_refused_where_it_overflows(name):
 
 @pytest.mark.parametrize("key", ["dtype", "torch_dtype"])
 def test_the_choice_follows_the_config_and_is_logged(key, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(dtypes, "_has_bfloat16", lambda device: True)
+    monkeypatch.setattr(dtypes, "_cpu_has_bfloat16", lambda: True)
     edited_copy(tiny("llama").folder, tmp_path, drop=["dtype"], **{key: "bfloat16"})
     with caplog.at_level(logging.INFO, "slotline"):
         assert load(tmp_path, dtype="auto").dtype == bfloat16
