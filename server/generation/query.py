@@ -20,6 +20,7 @@ class Tool:
     name: str
     description: str = ""
     parameters_json_schema: str = ""  # empty: it takes no arguments
+    strict: bool = False  # its arguments fit the schema even when calling it is the model's choice
 
 
 @dataclass(slots=True)

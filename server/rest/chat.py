@@ -32,6 +32,7 @@ class Function(Fields):
     name: str
     description: str = ""
     parameters: dict[str, Any] = Field(default_factory=dict)
+    strict: bool = False
     arguments: str = ""
 
 
@@ -164,7 +165,7 @@ class ChatCompletion(Completion):
 
 def _tool(function: Function) -> Tool:
     schema = to_json(function.parameters).decode() if function.parameters else ""
-    return Tool(function.name, function.description, schema)
+    return Tool(function.name, function.description, schema, function.strict)
 
 
 def _tool_call(call: ToolCall) -> dict[str, Any]:

@@ -1,3 +1,4 @@
+import asyncio
 import json
 import re
 from unittest import mock
@@ -5,6 +6,8 @@ from unittest import mock
 import jsonschema
 import pytest
 from slotline.client import Client
+from slotline.server.generation.constraints import grammars
+from slotline.server.generation.query import Chat, Message, Query, Tool
 from slotline.v1 import inference_pb2 as pb
 
 from tests.e2e.helpers import refused
@@ -138,6 +141,40 @@ def test_tools_and_a_constraint_allow_either(server):
     for answer in answers:
         if not answer.text:
             check_calls(answer)
+
+
+def strict_tools_allow(server, text, spell_markers=False):
+    """Only OpenAI's route has `strict`, so this walks the masks of the query that it would make."""
+    model = server.server.generator.model
+    tools = [Tool("get_weather", "", json.dumps(WEATHER), strict=True), Tool("now")]
+    query = Query(Chat([Message(**QUESTION[0])], tools=tools))
+    field = grammars.constrained_field(query)
+    matcher = asyncio.run(model.require_compiler(field).compile(query, field, model.chat_template.tools))
+    special = {} if spell_markers else model.chat_template.tools.special_markers
+    tokens = []
+    for piece in re.split(f"({'|'.join(map(re.escape, special)) or '$^'})", text):
+        spelt = server.wrapped.convert_tokens_to_ids([f"<0x{byte:02X}>" for byte in piece.encode()])
+        tokens += [special[piece]] if piece in special else spelt
+    for token in [*tokens, EOS]:
+        if not matcher.mask[token // 8] >> token % 8 & 1:
+            return False
+        matcher.advance(token)
+    return True
+
+
+def test_a_strict_tool_leaves_the_model_free_to_talk_but_not_to_miscall_it(server):
+    calls = TWO_CALLS[server.family].partition(";")[0].replace(KOLN, '{"city":"Köln"}')
+    assert strict_tools_allow(server, 'No {need} for <b> or [1].\n"Bye"')
+    for before in ("", " ", "One moment. <"):
+        assert strict_tools_allow(server, before + calls)
+        for spell_markers in (False, True):
+            assert not strict_tools_allow(server, before + calls.replace("Köln", "Rome"), spell_markers)
+    if server.family == "llama3":  # whose calls need no marker
+        bare = calls.removeprefix("<|python_tag|>")
+        assert strict_tools_allow(server, bare)
+        assert not strict_tools_allow(server, " " + bare.replace("Köln", "Rome"))
+    else:  # the other tool is not strict
+        assert strict_tools_allow(server, calls.replace("{}", '{"any":1}'))
 
 
 def test_results_go_back_in_as_transformers_renders_them(server):

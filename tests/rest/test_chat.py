@@ -144,5 +144,12 @@ def test_required_calls_are_numbered_in_a_stream_or_limited_to_one(web):
     assert len(single.choices[0].message.tool_calls) == 1
 
 
+def test_a_strict_tools_schema_is_compiled_even_under_auto(web):
+    tool = {"name": "f", "parameters": {"properties": {"a": {"uniqueItems": True}}}}
+    assert chat(web, tools=[{"type": "function", "function": tool}], max_tokens=2).choices[0].message.content
+    with pytest.raises(openai.BadRequestError, match=r"tools cannot be enforced.*uniqueItems"):
+        chat(web, tools=[{"type": "function", "function": tool | {"strict": True}}], max_tokens=2)
+
+
 def test_tool_choice_none_shows_the_model_no_tools(web):
     assert chat(web, tools=TOOLS, tool_choice="none", max_tokens=2).choices == chat(web, max_tokens=2).choices

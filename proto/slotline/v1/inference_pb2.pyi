@@ -571,10 +571,10 @@ class Constraint(_message.Message):
     the constraint, so describe the form in the prompt too. With `chat.tools`, the answer is either
     tool calls or text in this form.
 
-    INVALID_ARGUMENT: no kind is set; it is over 256 KiB, malformed, unsupported, unsatisfiable or too
-      complex, and the message says which; or the request has `min_new_tokens` or `ignore_eos`.
+    INVALID_ARGUMENT: no kind is set; it is too long (256 KiB; a regex 16 KiB, a grammar 64 KiB),
+      malformed, unsupported, unsatisfiable or too complex, and the message says which; or the request
+      has `min_new_tokens` or `ignore_eos`. A grammar can prove too complex in the middle of the answer.
     FAILED_PRECONDITION: the server has no tokenizer, or the model has no EOS id.
-    INTERNAL: a grammar that compiled proved too complex in the middle of the answer.
     """
 
     DESCRIPTOR: _descriptor.Descriptor

@@ -1,4 +1,4 @@
-"""Checks a query's constraint, and writes it and any required tool call as one llguidance grammar."""
+"""Checks a query's constraint, and writes it and any enforced tool calls as one llguidance grammar."""
 
 import json
 from typing import Any
@@ -8,10 +8,10 @@ import llguidance
 from .. import limits
 from ..errors import invalid
 from ..json_text import read_object
-from ..query import Chat, Choices, Constraint, JsonSchema, LarkGrammar, Query, Regex
+from ..query import Chat, Choices, Constraint, JsonSchema, LarkGrammar, Query, Regex, Tool
 from ..tools import inputs
 from ..tools.support import ToolSupport
-from . import dates
+from . import schemas
 
 _KINDS = {
     JsonSchema: ("constraint.json_schema", limits.SCHEMA_BYTES),
@@ -28,7 +28,11 @@ def constrained_field(query: Query) -> str:
     """The field that constrains this query's answer. Empty, if none does."""
     if query.constraint is not None:
         return _KINDS[type(query.constraint)][0]
-    return "chat.require_tool_call" if isinstance(query.input, Chat) and query.input.require_tool_call else ""
+    if not isinstance(chat := query.input, Chat):
+        return ""
+    if chat.require_tool_call:
+        return "chat.require_tool_call"
+    return "chat.tools" if any(tool.strict for tool in chat.tools) else ""
 
 
 def check(query: Query, field: str) -> None:
@@ -57,29 +61,44 @@ def write(query: Query, field: str, support: ToolSupport | None) -> str:
         starts.append("@answer")
     if isinstance(chat := query.input, Chat) and chat.tools:
         assert support is not None
+        free = query.constraint is None and not chat.require_tool_call  # only its strict tools constrain it
         symbols = {}
         for index, tool in enumerate(chat.tools):
             if chat.required_tool in ("", tool.name):
-                schema = inputs.parameters(index, tool) | {"type": "object"}
-                if not schema.get("properties") and schema.keys() <= {"type", "properties", "required"}:
-                    schema["additionalProperties"] = bool(schema.get("required"))  # It takes no arguments.
-                parts.append({"name": f"tool_{index}", **_compact(schema)})
+                schema = {"type": "object"} if free and not tool.strict else _arguments(index, tool)
+                parts.append({"name": f"tool_{index}", **schemas.grammar(schema, field)})
                 symbols[tool.name] = f"@tool_{index}"
-        special = support.special_markers
-        rules = support.require_format().grammar(
-            symbols,
-            several=not (chat.required_tool or chat.single_tool_call),
-            marker=lambda marker: f"<[{special[marker]}]>" if marker in special else json.dumps(marker),
-        )
-        starts.append("calls")
+        several = not (chat.required_tool or chat.single_tool_call)
+        rules = _call_rules(support, symbols, several, free)
+        starts += ["calls", "TEXT"] if free else ["calls"]
     top = {"lark_grammar": f"{_OPTIONS}start: {' | '.join(starts)}\n{rules}"}
     return json.dumps({"grammars": [top, *parts]})
+
+
+def _arguments(index: int, tool: Tool) -> dict[str, Any]:
+    schema = inputs.parameters(index, tool) | {"type": "object"}
+    if not schema.get("properties") and schema.keys() <= {"type", "properties", "required"}:
+        schema["additionalProperties"] = bool(schema.get("required"))  # It takes no arguments.
+    return schema
+
+
+def _call_rules(support: ToolSupport, symbols: dict[str, str], several: bool, free: bool) -> str:
+    """Defines `calls`. If `free`, any TEXT may come before the marker that opens one."""
+    format, special = support.require_format(), support.special_markers
+    markers = {m: f"<[{special[m]}]>" if m in special else json.dumps(m) for m in format.markers}
+    if not free:
+        return format.grammar(symbols, several, markers)
+    first = format.markers[0]
+    # Calls are found in text, so a special marker opens one even when it is spelt out in ordinary tokens.
+    opening = f"opening: spelt | TEXT? {markers[first]}\n" if first in special else "opening: spelt\n"
+    rules = format.grammar(symbols, several, markers | {first: "opening"})
+    return f"{rules}{opening}spelt[lazy]: TEXT {json.dumps(first)}\nTEXT: /{format.text}/\n"
 
 
 def _answer(constraint: Constraint, field: str) -> dict[str, Any]:
     match constraint:
         case JsonSchema(text):
-            return _compact(read_object(field, text))
+            return schemas.grammar(read_object(field, text), field)
         case Regex(text):
             if (len(text) - len(text.rstrip("\\"))) % 2:  # llguidance would drop it
                 raise invalid(field, "ends in a lone backslash")
@@ -89,9 +108,3 @@ def _answer(constraint: Constraint, field: str) -> dict[str, Any]:
             return {"lark_grammar": f"start: CHOICE\nCHOICE: {' | '.join(map(json.dumps, options))}"}
         case LarkGrammar(text):
             return {"lark_grammar": text.removeprefix("\ufeff")}
-
-
-def _compact(schema: dict[str, Any]) -> dict[str, Any]:
-    """This replaces any options of the caller's, some of which would let keywords go unenforced."""
-    dates.narrow(schema)
-    return {"json_schema": schema | {"x-guidance": {"whitespace_flexible": False}}}

@@ -2,12 +2,13 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple, Protocol
 
 from ..json_text import refuse_constant
 
 NAME = r"[A-Za-z0-9_.:/-]{1,128}"
+_ANY_TEXT = "(?s:.*)"
 
 
 class Written(NamedTuple):
@@ -18,6 +19,7 @@ class Written(NamedTuple):
 class Format(Protocol):
     markers: tuple[str, ...]  # a tokenizer may have them as special tokens; the first opens a call
     opening: re.Pattern[str]  # where a call may start
+    text: str  # a Lark regex for what does not start a call, markers aside
     sign: re.Pattern[str]  # found in a conversation that a template of this format has rendered
 
     def read(self, text: str, at: int, final: bool) -> tuple[list[Written], int]:
@@ -26,8 +28,8 @@ class Format(Protocol):
         Raises ValueError if they are malformed, or if text that is not `final` could still change them.
         """
 
-    def grammar(self, tools: Mapping[str, str], several: bool, marker: Callable[[str], str]) -> str:
-        """Lark rules that define `calls`. `tools` maps each name to the symbol for its arguments."""
+    def grammar(self, tools: Mapping[str, str], several: bool, marker: Mapping[str, str]) -> str:
+        """Lark rules that define `calls`, given the symbols for each tool's arguments and for each marker."""
 
 
 class Hermes:
@@ -35,6 +37,7 @@ class Hermes:
 
     markers: tuple[str, ...] = ("<tool_call>", "</tool_call>")
     opening = re.compile(r"<tool_call>(?=\s*(?:\{|\Z))")
+    text = _ANY_TEXT
     sign = re.compile(r'<tool_call>\s*\{\s*"(?:name|arguments)"')
 
     def read(self, text: str, at: int, final: bool) -> tuple[list[Written], int]:
@@ -44,10 +47,10 @@ class Hermes:
         # A stop string may have taken the closing tag.
         return [call], _expect(r"</tool_call>|\Z" if final else "</tool_call>", text, at).end()
 
-    def grammar(self, tools: Mapping[str, str], several: bool, marker: Callable[[str], str]) -> str:
+    def grammar(self, tools: Mapping[str, str], several: bool, marker: Mapping[str, str]) -> str:
         return (
             "calls: block" + (' ("\\n" block)*' if several else "") + "\n"
-            f'block: {marker("<tool_call>")} "\\n" call "\\n" {marker("</tool_call>")}\n'
+            f'block: {marker["<tool_call>"]} "\\n" call "\\n" {marker["</tool_call>"]}\n'
             + _call_rule(tools, "arguments")
         )
 
@@ -57,6 +60,7 @@ class Llama3:
 
     markers: tuple[str, ...] = ("<|python_tag|>",)
     opening = re.compile(r"<\|python_tag\|>|\A(?=\s*\{)")
+    text = rf"\s*([^\s{{]{_ANY_TEXT})?"
     sign = re.compile(r'\{"name": "\w+", "parameters": \{\s*"(?!type")')
 
     def read(self, text: str, at: int, final: bool) -> tuple[list[Written], int]:
@@ -64,9 +68,9 @@ class Llama3:
             raise ValueError("more calls may follow")
         return _read_calls(text, at, separator=r";?\s*(?=\{)")
 
-    def grammar(self, tools: Mapping[str, str], several: bool, marker: Callable[[str], str]) -> str:
+    def grammar(self, tools: Mapping[str, str], several: bool, marker: Mapping[str, str]) -> str:
         # Never several: Llama's templates refuse a history that has two calls in one turn.
-        return f"calls: {marker('<|python_tag|>')}? call\n" + _call_rule(tools, "parameters")
+        return f"calls: {marker['<|python_tag|>']}? call\n" + _call_rule(tools, "parameters")
 
 
 class MistralList:
@@ -74,6 +78,7 @@ class MistralList:
 
     markers: tuple[str, ...] = ("[TOOL_CALLS]",)
     opening = re.compile(r"\[TOOL_CALLS\]")
+    text = _ANY_TEXT
     sign = re.compile(r"\[TOOL_CALLS\]\s*\[\s*\{")
 
     def read(self, text: str, at: int, final: bool) -> tuple[list[Written], int]:
@@ -82,9 +87,9 @@ class MistralList:
         calls, at = _read_calls(text, _expect(r"\[", text, at).end(), separator=",")
         return calls, _expect(r"\]", text, at).end()
 
-    def grammar(self, tools: Mapping[str, str], several: bool, marker: Callable[[str], str]) -> str:
+    def grammar(self, tools: Mapping[str, str], several: bool, marker: Mapping[str, str]) -> str:
         more = '(", " call)*' if several else ""
-        return f'calls: {marker("[TOOL_CALLS]")} " "? "[" call {more} "]"\n' + _call_rule(tools, "arguments")
+        return f'calls: {marker["[TOOL_CALLS]"]} " "? "[" call {more} "]"\n' + _call_rule(tools, "arguments")
 
 
 class MistralNamed:
@@ -92,6 +97,7 @@ class MistralNamed:
 
     markers: tuple[str, ...] = ("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]")
     opening = re.compile(r"\[TOOL_CALLS\]")
+    text = _ANY_TEXT
     _head = rf"({NAME})(?:\[CALL_ID\]\w*)?\[ARGS\]\s*(?=\{{)"
     sign = re.compile(opening.pattern + _head)
 
@@ -102,11 +108,11 @@ class MistralNamed:
         arguments, at = _read_value(text, head.end())
         return [Written(head[1], arguments)], at
 
-    def grammar(self, tools: Mapping[str, str], several: bool, marker: Callable[[str], str]) -> str:
+    def grammar(self, tools: Mapping[str, str], several: bool, marker: Mapping[str, str]) -> str:
         calls = " | ".join(f"{json.dumps(name)} between {arguments}" for name, arguments in tools.items())
         return (
-            f"calls: ({marker('[TOOL_CALLS]')} call){'+' if several else ''}\n"
-            f"between: ({marker('[CALL_ID]')} /[A-Za-z0-9]{{9}}/)? {marker('[ARGS]')}\n"
+            f"calls: ({marker['[TOOL_CALLS]']} call){'+' if several else ''}\n"
+            f"between: ({marker['[CALL_ID]']} /[A-Za-z0-9]{{9}}/)? {marker['[ARGS]']}\n"
             f"call: {calls}\n"
         )
 

@@ -6,6 +6,7 @@ import pydantic
 import pytest
 from slotline.server.generation.constraints import grammars
 from slotline.server.generation.constraints.matcher import Matcher, Vocabulary
+from slotline.server.generation.errors import CallError
 from slotline.server.generation.query import JsonSchema, Query, Tokens
 
 EOS = 128
@@ -14,10 +15,14 @@ DATE = {"type": "string", "format": "date"}
 
 
 def allows(schema, value):
+    return allows_text(schema, json.dumps(value, separators=(",", ":")))
+
+
+def allows_text(schema, text):
     """Raises if the masks lead into a dead end."""
     grammar = grammars.write(Query(Tokens([0]), constraint=JsonSchema(json.dumps(schema))), "schema", None)
     matcher = Matcher(ASCII, grammar, "schema")
-    for token in [*json.dumps(value, separators=(",", ":")).encode(), EOS]:
+    for token in [*text.encode(), EOS]:
         if not matcher.mask[token // 8] >> token % 8 & 1:
             return False
         if token != EOS:
@@ -66,3 +71,23 @@ def test_the_rest_of_a_schema_keeps_its_meaning():
     assert not allows(DATE | {"allOf": [{"pattern": "^19"}]}, "2024-02-29")
     assert allows({"const": DATE}, DATE)
     assert allows({"properties": {"format": DATE}}, {"format": "2024-02-29"})
+
+
+@pytest.mark.parametrize("key", ["a", r"\u0061", r"a\/b", r"a\u000a"])
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"properties": {name: {"type": "integer"} for name in ("a", "a/b", "a\n")}},
+        {"patternProperties": {"^a": {"type": "integer"}}},
+    ],
+)
+def test_no_spelling_of_a_key_evades_its_schema(schema, key):
+    assert allows(schema, {"a": 1, "z": 'x\n"\\'})
+    assert not allows_text(schema, f'{{"a":1,"{key}":"x"}}')
+
+
+def test_a_count_of_keys_that_a_repeated_key_could_meet_is_refused():
+    assert allows({"required": ["a"], "minProperties": 2}, {"a": 1, "b": 2})
+    assert not allows_text({"required": ["a"], "minProperties": 2}, '{"a":1,"a":2}')
+    with pytest.raises(CallError, match="minProperties"):
+        allows({"items": {"minProperties": 2}}, [])
