@@ -140,7 +140,7 @@ def test_a_failed_step_is_an_error(traced):
 
 def test_a_preemption_is_an_event(traced, monkeypatch):
     # Both are expected to end at once, so they are admitted, and outgrow the pool.
-    monkeypatch.setattr(OutputLengths, "remaining", lambda _, sequences: np.ones(len(sequences), np.int64))
+    monkeypatch.setattr(OutputLengths, "remaining", lambda _, running, *__: np.ones(len(running), np.int64))
     request = {"max_new_tokens": 12, "stopping": {"ignore_eos": True}}
     with Steps(traced) as steps:
         steps.hold_at(1)
