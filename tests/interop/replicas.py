@@ -12,7 +12,8 @@ from tests.e2e.helpers import ENDLESS
 from tests.serving import PATIENCE, Connection, joined, wait_until
 
 ID = "slotline-request-id"
-FLAGS = ("--device", "cpu", "--kv-slots", 1 << 20, "--drain-seconds", PATIENCE, "--http", "127.0.0.1:0")
+# The pool admits 32 endless requests, each of which may fill its context.
+FLAGS = ("--device", "cpu", "--kv-slots", 1 << 21, "--drain-seconds", PATIENCE, "--http", "127.0.0.1:0")
 
 
 class Proxy(Connection):

@@ -22,6 +22,7 @@ pytestmark = pytest.mark.interop
 )
 def test_a_frozen_caller_loses_its_slots(folder, monkeypatch):
     sooner = [(name, value // 20 if name.endswith("_ms") else value) for name, value in listener._OPTIONS]
+    sooner.append(("grpc.http2.bdp_probe", 0))  # Its pings would find the caller out too, at this moment.
     monkeypatch.setattr(listener, "_OPTIONS", sooner)
     with serve(folder, *FLAGS) as server:
         request = json.dumps(ENDLESS | {"request_id": "job"})
