@@ -32,6 +32,7 @@ _OPTIONS = (
     # A peer that vanishes without closing its connection would otherwise keep its calls for two hours.
     ("grpc.keepalive_time_ms", 60_000),
     ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.http2.ping_timeout_ms", 20_000),  # the limit that grpc really applies to a ping's answer
 )
 
 # For the last responses to leave. A health Watch never ends by itself, and takes all of it.
