@@ -15,11 +15,6 @@ from tests.serving import serve, wait_until
 pytestmark = pytest.mark.interop
 
 
-@pytest.mark.xfail(
-    "grpc.http2.ping_timeout_ms" not in dict(listener._OPTIONS),
-    reason="without that option, grpc keeps waiting for the answer to its ping",
-    run=False,
-)
 def test_a_frozen_caller_loses_its_slots(folder, monkeypatch):
     sooner = [(name, value // 20 if name.endswith("_ms") else value) for name, value in listener._OPTIONS]
     sooner.append(("grpc.http2.bdp_probe", 0))  # Its pings would find the caller out too, at this moment.
