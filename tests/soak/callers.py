@@ -1,6 +1,7 @@
 """The ways in which callers behave. This runs in the client processes."""
 
 import asyncio
+import functools
 import random
 import socket
 import struct
@@ -39,7 +40,13 @@ def make_calls(target, seed, count, at_once):
             callers = Callers(target, channel, narrow)
             return await callers.run(random.Random(seed), count, at_once), callers.usage
 
-    return uvloop.run(main())
+    return _loop().run_until_complete(main())
+
+
+@functools.cache
+def _loop():
+    """One for the process, since grpc.aio may deliver a batch's last events after the batch has ended."""
+    return uvloop.new_event_loop()
 
 
 class Callers:
