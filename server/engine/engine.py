@@ -63,8 +63,7 @@ class Engine:
                     else:
                         self._read_inbox(timeout=0)
                     self.busy_since = time.monotonic()
-                    with self._runner.phase("step"):
-                        self._step()
+                    self._step()
             self._scheduler.fail_all("the server is shutting down")
             self._report()
         except Exception as error:
