@@ -34,6 +34,11 @@ def unauthenticated() -> CallError:
     return CallError(Code.UNAUTHENTICATED, "send `authorization: Bearer KEY`, with a key that the server has")
 
 
+def server_fault() -> CallError:
+    """For an unexpected exception, whose own words are for the log alone."""
+    return CallError(Code.INTERNAL, "the server failed to answer; its log has the cause")
+
+
 def quote(text: str, limit: int = 80) -> str:
     """Outside text, made safe for a status or a log line: short, and with its line breaks escaped."""
     return repr(text if len(text) <= limit else text[:limit] + "...")

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import random
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
@@ -60,13 +59,9 @@ class Generator:
 
     # Calls.
 
-    def generate(
-        self, query: Query, stream: bool, record: Record | None = None
-    ) -> AbstractAsyncContextManager[Call]:
+    def generate(self, query: Query, stream: bool, record: Record) -> AbstractAsyncContextManager[Call]:
         """Gives the call once it is queued. Leaving the block, in any way, frees its slots."""
         self.last_arrival = time.monotonic()
-        if record is not None:
-            record.generates = True
         if self.state is not State.SERVING:
             raise self._unavailable()
         return self._run(query, stream, record)
@@ -96,8 +91,7 @@ class Generator:
     @asynccontextmanager
     async def _run(self, query: Query, stream: bool, record: Record | None) -> AsyncIterator[Call]:
         model = self.loaded_model()
-        request_id = query.request_id or f"{random.getrandbits(128):032x}"
-        limits.check_request_id(request_id)
+        request_id = limits.choose_request_id(query.request_id)
         if record is not None:
             record.request_id = record.request_id or request_id
         validation.check_query(query, model)

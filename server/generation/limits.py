@@ -1,5 +1,6 @@
 """The limits on a request's size, and the checks that several fields share."""
 
+import random
 from collections.abc import Collection, Sized
 
 from .errors import invalid
@@ -44,6 +45,13 @@ def check_token_ids(field: str, ids: Collection[int], vocab_size: int) -> None:
     if ids and not 0 <= min(ids) <= max(ids) < vocab_size:
         token = max(ids) if min(ids) >= 0 else min(ids)
         raise invalid(field, f"has token id {token}; this model's ids are 0 to {vocab_size - 1}")
+
+
+def choose_request_id(given: str) -> str:
+    """The caller's, once it is checked, or a new one if that is empty."""
+    request_id = given or f"{random.getrandbits(128):032x}"
+    check_request_id(request_id)
+    return request_id
 
 
 def check_request_id(request_id: str) -> None:

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import random
 from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import replace
@@ -12,7 +11,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
 from ..generation import limits
-from ..generation.errors import CallError, Code, unauthenticated
+from ..generation.errors import CallError, server_fault, unauthenticated
 from ..generation.generator import Generator
 from ..generation.query import Query
 from ..security import Security
@@ -24,7 +23,6 @@ from .reply import Reply
 log = logging.getLogger(__name__)
 
 _ID_HEADER = "slotline-request-id"
-_FAULT = "the server failed to answer; its log has the cause"
 
 
 class Endpoint:
@@ -49,7 +47,7 @@ class Endpoint:
                 await self._refuse(error, reply, record)
             except Exception:
                 log.exception("Cannot answer %s", self._name)
-                await self._refuse(CallError(Code.INTERNAL, _FAULT), reply, record)
+                await self._refuse(server_fault(), reply, record)
             record.http_status = reply.status
 
     async def _serve(self, request: Request, reply: Reply, record: Record) -> None:
@@ -69,9 +67,7 @@ class Endpoint:
             watching.cancel()
 
     async def _answer(self, body: Api, headers: Mapping[str, str], reply: Reply, record: Record) -> None:
-        request_id = headers.get(_ID_HEADER) or f"{random.getrandbits(128):032x}"
-        limits.check_request_id(request_id)
-        record.request_id = request_id
+        record.request_id = request_id = limits.choose_request_id(headers.get(_ID_HEADER, ""))
         model = self._generator.loaded_model()
         # Every call is accepted before a byte is sent. Leaving the block frees the slots of them all.
         async with AsyncExitStack() as stack:

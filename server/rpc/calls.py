@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 
 import grpc
 
-from ..generation.errors import CallError, Code, unauthenticated
+from ..generation.errors import CallError, server_fault, unauthenticated
 from ..generation.generator import Generator
 from ..security import Security
 from ..telemetry.record import Record
@@ -47,7 +47,7 @@ class Calls:
                 raise asyncio.CancelledError from None
             except Exception:
                 log.exception("Cannot answer %s", method)
-                error = CallError(Code.INTERNAL, "the server failed to answer; its log has the cause")
+                error = server_fault()
             if error is not None:
                 record.fail(error.code.name, error.field)
 

@@ -55,9 +55,8 @@ class Matcher:
         self._matcher.consume_token(token)
         if not self._compute_mask():
             self.error = self._explain("could not be followed to the end of the answer")
-            raise RuntimeError(
-                "the constraint failed"
-            )  # The cause may quote the caller, so it is not logged.
+            # The cause may quote the caller, so it is not logged.
+            raise RuntimeError("the constraint failed")
 
     def _compute_mask(self) -> bool:
         mask = self._matcher.compute_bitmask()[: self._size]
