@@ -63,7 +63,8 @@ class Engine:
                     else:
                         self._read_inbox(timeout=0)
                     self.busy_since = time.monotonic()
-                    self._step()
+                    with self._runner.phase("step"):
+                        self._step()
             self._scheduler.fail_all("the server is shutting down")
             self._report()
         except Exception as error:
@@ -122,7 +123,7 @@ class Engine:
 
     def _recover(self, error: Exception) -> None:
         log.error("A step failed", exc_info=error)
-        self._runner.synchronize()  # raises if the device is lost, which is fatal
+        self._runner.recover(error)
         self._scheduler.fail(self._steps, _describe(error))
         self._steps.clear()
         self._launches.clear()

@@ -87,6 +87,10 @@ class Runner:
         if self.asynchronous:
             torch.cuda.synchronize(self._device)
 
+    def recover(self, error: Exception) -> None:
+        """Makes ready for the steps after one that failed. Raises if there can be none."""
+        self.synchronize()
+
     def forward(self, step: Step) -> Launch:
         with self.phase("forward"):
             if step.admitted:

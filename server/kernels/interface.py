@@ -1,7 +1,8 @@
 """The operations that the Triton kernels and their torch twins both provide.
 
 Shapes: T tokens in a flat batch, H query heads, G key/value heads, D head size, S slots, V vocabulary,
-R rows. Inputs are contiguous unless a docstring says otherwise.
+R rows. Inputs are contiguous unless a docstring says otherwise. A cache has the activations' dtype or FP8,
+which holds keys and values unscaled, and saturates.
 """
 
 from dataclasses import dataclass, field
@@ -10,6 +11,8 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
+
+from .quantized import Matrix
 
 Ints = NDArray[np.int32]
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
@@ -62,8 +65,8 @@ class Spans:
 class Experts:
     """E gated feed-forward networks of width I, of which each token uses `top_k`."""
 
-    gate_up: Tensor  # [E, 2 * I, hidden], gate first
-    down: Tensor  # [E, hidden, I]
+    gate_up: Matrix  # [E, 2 * I, hidden], gate first
+    down: Matrix  # [E, hidden, I]
     top_k: int
     renormalize: bool  # the chosen experts' probabilities are scaled to sum to 1
     activation: Activation
@@ -117,10 +120,13 @@ class Kernels(Protocol):
     def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
         """Returns norm(x), or adds it to `residual` in place and returns that. x is [T, width]."""
 
+    def prepare(self, weight: Tensor) -> Tensor:
+        """A weight [N, K] in the form that `linear` reads fastest, and that nothing else may read."""
+
     def linear(
         self,
         x: Tensor,
-        weight: Tensor,
+        weight: Matrix,
         bias: Tensor | None = None,
         *,
         norm: Norm | None = None,

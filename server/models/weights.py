@@ -93,7 +93,8 @@ class Weights:
         gated: bool = False,
     ) -> Linear:
         biases = self.tensor(part, layer, shape[:1], "bias") if bias else None
-        return Linear(self.kernels, self.tensor(part, layer, shape), biases, norm, activation, gated)
+        weight = self.kernels.prepare(self.tensor(part, layer, shape))
+        return Linear(self.kernels, weight, biases, norm, activation, gated)
 
     def embedding_and_head(self, norm: Norm) -> tuple[Tensor, Linear]:
         """A tied matrix may be stored under either name or both. If two are stored and differ, both count."""
@@ -103,4 +104,4 @@ class Weights:
         matrices = [self.tensor(part, 0, (self._spec.vocab_size, self._spec.hidden_size)) for part in parts]
         if self._spec.tied_head and len(matrices) == 2 and torch.equal(*matrices):
             matrices.pop()
-        return matrices[0], Linear(self.kernels, matrices[-1], norm=norm)
+        return matrices[0], Linear(self.kernels, self.kernels.prepare(matrices[-1]), norm=norm)

@@ -37,12 +37,12 @@ class FakeRunner:
         self.violations = []  # the engine would take a raised AssertionError for a failed step
         self._fails, self._done, self._before_step = fails, done, before_step
         self._memory, self._tables, self._last_tokens = {}, {}, {}
-        self._broken = False  # after a fault, all that is launched computes garbage until a synchronize
+        self._broken = False  # after a fault, all that is launched computes garbage until `recover`
 
     def phase(self, name):
         return nullcontext()
 
-    def synchronize(self):
+    def recover(self, error):
         self._broken = False
 
     def forward(self, step):

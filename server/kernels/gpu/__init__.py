@@ -5,7 +5,7 @@ from .attention_work import pack_spans, packed_spans_limit
 from .experts import mix_experts
 from .inputs import feed
 from .normalization import norm
-from .products import linear
+from .products import linear, prepare
 from .rotary import rotate_and_store
 from .sampling import sample
 
@@ -18,6 +18,7 @@ __all__ = [
     "pack_spans",
     "packed_spans_limit",
     "plan_attention",
+    "prepare",
     "rotate_and_store",
     "sample",
 ]

@@ -25,6 +25,10 @@ class Tiles(NamedTuple):
     stages: int
 
 
+def prepare(weight: Tensor) -> Tensor:
+    return weight
+
+
 def linear(
     x: Tensor,
     weight: Tensor,

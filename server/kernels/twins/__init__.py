@@ -1,7 +1,7 @@
 """The kernels in plain torch: the CPU path, and the oracle for the Triton ones."""
 
 from .attention import attend, pack_spans, packed_spans_limit, plan_attention
-from .layers import feed, linear, mix_experts, norm, rotate_and_store
+from .layers import feed, linear, mix_experts, norm, prepare, rotate_and_store
 from .sampling import sample
 
 __all__ = [
@@ -13,6 +13,7 @@ __all__ = [
     "pack_spans",
     "packed_spans_limit",
     "plan_attention",
+    "prepare",
     "rotate_and_store",
     "sample",
 ]

@@ -62,7 +62,8 @@ def attend(queries: Tensor, cache: Tensor, plan: list[Group], scoring: Scoring) 
         batch, _, count, length = group.visible.shape
         q = queries.index_select(0, group.tokens).view(batch, count, heads, size).transpose(1, 2)
         k, v = (
-            half.index_select(0, group.slots).view(batch, length, -1, size).transpose(1, 2) for half in cache
+            half.index_select(0, group.slots).to(q.dtype).view(batch, length, -1, size).transpose(1, 2)
+            for half in cache
         )
         visible = group.visible & (group.distances > -scoring.window) if scoring.window else group.visible
         if scoring.softcap or scoring.slopes is not None or scoring.distance_bias is not None:

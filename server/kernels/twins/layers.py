@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..interface import Activation, Experts, Norm, RowState
+from ..quantized import FP8, LARGEST, Matrix, Quantized
+from .quantized import quantized_product
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
@@ -38,9 +40,13 @@ def norm(x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
     return y if residual is None else residual.add_(y)
 
 
+def prepare(weight: Tensor) -> Tensor:
+    return weight
+
+
 def linear(
     x: Tensor,
-    weight: Tensor,
+    weight: Matrix,
     bias: Tensor | None = None,
     *,
     norm: Norm | None = None,
@@ -49,7 +55,8 @@ def linear(
     residual: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    y = F.linear(x if norm is None else _normalize(x, norm), weight, bias)
+    x = x if norm is None else _normalize(x, norm)
+    y = quantized_product(x, weight, bias) if isinstance(weight, Quantized) else F.linear(x, weight, bias)
     if out is not None:
         return out.copy_(y)
     if activation is None:
@@ -79,7 +86,8 @@ def rotate_and_store(
         turned = heads[:, :-kv_heads, : rotary.shape[1]]
         a, b = turned.chunk(2, dim=-1)
         turned.copy_(torch.cat((a * cos - b * sin, b * cos + a * sin), dim=-1))
-    cache[:, slots] = heads[:, -2 * kv_heads :].unflatten(1, (2, kv_heads)).transpose(0, 1)
+    stored = heads[:, -2 * kv_heads :].unflatten(1, (2, kv_heads)).transpose(0, 1)
+    cache[:, slots] = stored.clamp(-LARGEST[FP8], LARGEST[FP8]).to(FP8) if cache.dtype == FP8 else stored
     return queries
 
 
