@@ -26,8 +26,8 @@ class Quantized:
         """Without `scales`, each row's largest magnitude becomes the dtype's."""
         largest = LARGEST[dtype]
         if scales is None:
-            scales = matrix.abs().amax(-1).float().clamp_(min=LEAST_PEAK).div_(largest)
-        values = (matrix / scales[..., None]).clamp_(-largest, largest)
+            scales = matrix.abs().amax(-1).float().clamp_(min=LEAST_PEAK).mul_(1 / largest)
+        values = (matrix * scales.reciprocal()[..., None]).clamp_(-largest, largest)
         return cls((values if dtype == FP8 else values.round_()).to(dtype), scales)
 
     def __getitem__(self, index: int) -> "Quantized":

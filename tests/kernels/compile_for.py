@@ -7,6 +7,7 @@ import triton
 from slotline.server.kernels import gpu
 from slotline.server.kernels.gpu import launch
 from slotline.server.kernels.interface import DRAW_WORDS, Experts, Heads, Norm, RowState, Scoring
+from slotline.server.kernels.quantized import FP8, Quantized
 from triton.backends.compiler import GPUTarget
 
 CARDS = {
@@ -38,10 +39,28 @@ def ints(*shape):
     return empty(*shape, dtype=torch.int32)
 
 
-def attend(heads, scoring, dtype=torch.bfloat16, causal=True, count=64):
+def attend(heads, scoring, dtype=torch.bfloat16, causal=True, count=64, kv=None):
     plan = gpu.plan_attention(ints(9), ints(4, 8192), ints(count), heads, causal)
-    queries, cache = empty(count, heads.query, heads.size, dtype=dtype), empty(2, 9, *heads[1:], dtype=dtype)
+    queries = empty(count, heads.query, heads.size, dtype=dtype)
+    cache = empty(2, 9, *heads[1:], dtype=kv or dtype)
     gpu.attend(queries, cache, plan, scoring)
+
+
+def launch_quantized(dtype, all_shapes):
+    def matrix(*shape):
+        return Quantized(empty(*shape, dtype=dtype), empty(*shape[:-1], dtype=torch.float32))
+
+    norm = Norm(empty(4096), 1e-5)
+    for count in (1, 16, 64, 128, 256, 8192) if all_shapes else (1, 16, 128, 8192):
+        gpu.linear(empty(count, 4096), matrix(28672, 4096), norm=norm, activation="silu", gated=True)
+        if all_shapes:
+            gpu.linear(empty(count, 14336), matrix(4096, 14336), residual=empty(count, 4096))
+    experts = Experts(matrix(128, 1536, 2048), matrix(128, 2048, 768), 8, True, "silu")
+    for count in (1, 512, 8192) if all_shapes else ():
+        gpu.mix_experts(empty(count, 2048), empty(count, 128), experts, empty(count, 2048))
+    if dtype == FP8:
+        gpu.rotate_and_store(empty(2, 6144), empty(2, 9, 8, 128, dtype=FP8), ints(2), ints(2))
+        attend(Heads(32, 8, 128), Scoring(0.1), count=8192 if all_shapes else 1, kv=FP8)
 
 
 def launch_everything(all_shapes):
@@ -79,6 +98,8 @@ if __name__ == "__main__":
     triton.runtime.driver.set_active(AbsentDriver(int(sys.argv[1])))
     with launch.recording() as calls:
         launch_everything("--all-shapes" in sys.argv)
+        for dtype in (torch.int8, FP8) if int(sys.argv[1]) >= 89 else (torch.int8,):
+            launch_quantized(dtype, "--all-shapes" in sys.argv)
     for call in dict.fromkeys(calls):
         compiled = call.compile()
         print(compiled.name, compiled.metadata.shared, flush=True)

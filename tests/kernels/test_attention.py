@@ -17,7 +17,9 @@ MIXED = [(1, 1), (1, 300), (1, 65), (37, 37), (1, 17), (9, 200)]
 FEW = [(1, 700), (3, 3), (2, 140)]
 
 
-def compare(gpu, target, heads, sequences, scoring=None, causal=True, first_key=0, shared=(), first_slot=0):
+def compare(
+    gpu, target, heads, sequences, scoring=None, causal=True, first_key=0, shared=(), first_slot=0, kv=None
+):
     counts, ends = np.array(sequences, np.int32).T
     used, tokens = int(ends.sum()), int(counts.sum())
     order = torch.randperm(2 * used)[:used].int()
@@ -32,6 +34,7 @@ def compare(gpu, target, heads, sequences, scoring=None, causal=True, first_key=
         2, first_slot + 2 * used, heads.kv, heads.size, dtype=target.dtype, device=target.device
     )
     cache.fill_(torch.nan)[:, first_slot + order] = target.random(2, used, heads.kv, heads.size)
+    cache = cache.to(kv or target.dtype)
     spans = Spans(
         np.arange(len(ends), dtype=np.int32), counts, np.full_like(ends, first_key), ends, list(shared)
     )

@@ -13,4 +13,4 @@ def test_every_kernel_compiles_and_fits_shared_memory(capability):
     command = [sys.executable, Path(__file__).with_name("compile_for.py"), str(capability)]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr[-3000:]
-    assert len({line.split()[0] for line in done.stdout.splitlines()}) == (15 if capability == 90 else 14)
+    assert len({line.split()[0] for line in done.stdout.splitlines()}) == {80: 15, 89: 16, 90: 17}[capability]

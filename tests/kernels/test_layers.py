@@ -49,8 +49,13 @@ LINEARS = {
 @pytest.mark.parametrize(("count", "depth"), [(1, 72), (1, 4168), (3, 328), (16, 512), (41, 200), (300, 72)])
 def test_linear(gpu, target, kind, count, depth):
     # Enough rows that the card does not leave a few tokens to cuBLAS.
-    options, rows = LINEARS[kind], 2 * 2063 if target.device == "cuda" else 38 if count == 1 else 150
-    x, weight = target.random(count, depth), target.random(rows, depth, scale=depth**-0.5)
+    rows = 2 * 2063 if target.device == "cuda" else 38 if count == 1 else 150
+    weight = target.random(rows, depth, scale=depth**-0.5)
+    compare_linear(gpu, target, LINEARS[kind], target.random(count, depth), weight, rows)
+
+
+def compare_linear(gpu, target, options, x, weight, rows):
+    count, depth = x.shape
     bias = target.random(rows) if "bias" in options else None
     norm, twin_norm = make_norm(target, depth, options["norm"]) if "norm" in options else (None, None)
     into = {name: target.random(count, rows) for name in ("residual", "out") if name in options}

@@ -4,8 +4,8 @@ from .attention import attend, plan_attention
 from .attention_work import pack_spans, packed_spans_limit
 from .experts import mix_experts
 from .inputs import feed
+from .linear import linear, prepare
 from .normalization import norm
-from .products import linear, prepare
 from .rotary import rotate_and_store
 from .sampling import sample
 

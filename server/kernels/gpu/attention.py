@@ -251,7 +251,9 @@ def _scan(
         if q.shape[1] == SIZE:
             k, v = tl.load(keys + offsets), tl.load(values + offsets)
         else:
-            k, v = tl.load(keys + offsets, columns < SIZE, 0), tl.load(values + offsets, columns < SIZE, 0)
+            k = tl.load(keys + offsets, columns < SIZE, 0.0)
+            v = tl.load(values + offsets, columns < SIZE, 0.0)
+        k, v = k.to(q.dtype), v.to(q.dtype)  # the cache may be FP8
         scores = tl.dot(q, tl.trans(k), input_precision="tf32x3")
 
         distance = at[None, :] - position[:, None]

@@ -10,9 +10,11 @@ import triton.language as tl
 from torch import Tensor
 
 from ..interface import Experts
+from ..quantized import Quantized
 from . import launch
 from .launch import let_next_start, run, wait
-from .products import Tiles, finish, multiply, weight_rows
+from .products import UNSCALED, Tiles, finish, multiply, rescale, weight_rows
+from .quantized import operands
 
 _SUM_BLOCK = 512
 
@@ -31,12 +33,13 @@ def mix_experts(x: Tensor, router_logits: Tensor, experts: Experts, residual: Te
     tiles = _choose_tiles(count * top_k / expert_count, x.element_size())
     pieces = min(expert_count, count * top_k) + count * top_k // tiles.tokens
     y = x
-    for weight, activation in ((experts.gate_up, experts.activation), (experts.down, None)):
+    for matrix, activation in ((experts.gate_up, experts.activation), (experts.down, None)):
         gated = activation is not None
-        source, y = y, x.new_empty(count * top_k, weight.shape[1] // 2 if gated else weight.shape[1])
+        source, weight, scales = operands(y, matrix) if isinstance(matrix, Quantized) else (y, matrix, UNSCALED)
+        y = x.new_empty(count * top_k, weight.shape[1] // 2 if gated else weight.shape[1])
         run(
             _expert_product, (triton.cdiv(weight.shape[1], tiles.rows), pieces),
-            source, weight, y, lengths, lists, count, EXPERTS=expert_count,
+            source, weight, *scales, y, lengths, lists, count, EXPERTS=expert_count,
             PICKS_PER_ROW=top_k if gated else 1, WIDTH=y.shape[1], DEPTH=weight.shape[2],
             TOKENS=tiles.tokens, ROWS=tiles.rows, BLOCK=tiles.depth, ACTIVATION=activation, GATED=gated,
             num_warps=tiles.warps, num_stages=tiles.stages,
@@ -82,7 +85,7 @@ def _route(
 
 @triton.jit(do_not_specialize=["count"])
 def _expert_product(
-    x, weight, out, lengths, lists, count,
+    x, weight, token_scales, row_scales, out, lengths, lists, count,
     EXPERTS: tl.constexpr, PICKS_PER_ROW: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr,
     TOKENS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, ACTIVATION: tl.constexpr,
     GATED: tl.constexpr, PDL: tl.constexpr,
@@ -101,6 +104,7 @@ def _expert_product(
         picks = tl.load(lists + expert * count + places, live, 0).to(tl.int64)
         rows = expert.to(tl.int64) * (2 * WIDTH if GATED else WIDTH) + weight_rows(block, WIDTH, ROWS, GATED)
         y = multiply(x + picks // PICKS_PER_ROW * DEPTH, weight + rows * DEPTH, DEPTH, BLOCK)
+        y = rescale(y, token_scales, picks // PICKS_PER_ROW, row_scales, rows)
         finish(y, out + picks * WIDTH, live, block, WIDTH, ACTIVATION, GATED, False)
 
 

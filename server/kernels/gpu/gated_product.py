@@ -3,6 +3,7 @@
 cuBLAS multiplies as fast, but writes both halves out for another kernel to read back.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -11,25 +12,27 @@ from ..interface import Activation
 from . import launch
 from .activation import activate
 from .launch import Tiled, let_next_start, run, wait
+from .products import UNSCALED, Scales, rescale
 
-_TOKENS, _COLUMNS, _BLOCK = 128, 128, 64
+_TOKENS, _COLUMNS, _BLOCK_BYTES = 128, 128, 128
 _BAND = 16  # token tiles that cross the weight together, and so share it in L2
 
 
-def supports(weight: Tensor) -> bool:
+def supports(weight: Tensor, result: torch.dtype) -> bool:
     """The copy engine needs rows of whole 16-byte units, in the weight and in the result."""
-    rows, depth = weight.shape
-    return launch.card().hopper and weight.element_size() == 2 and rows % 16 == depth % 8 == 0
+    return launch.card().hopper and result.itemsize == 2 and len(weight) % 16 == weight[0].nbytes % 16 == 0
 
 
-def gated_product(x: Tensor, weight: Tensor, activation: Activation) -> Tensor:
-    (count, depth), width = x.shape, len(weight) // 2
-    out = x.new_empty(count, width)
+def gated_product(
+    x: Tensor, weight: Tensor, activation: Activation, result: torch.dtype, scales: Scales = UNSCALED
+) -> Tensor:
+    (count, depth), width, block = x.shape, len(weight) // 2, _BLOCK_BYTES // x.element_size()
+    out = x.new_empty(count, width, dtype=result)
     programs = min(launch.card().multiprocessors, triton.cdiv(count, _TOKENS) * triton.cdiv(width, _COLUMNS))
     run(
-        _gated_product, (programs,), Tiled(x, (_TOKENS, _BLOCK)),
-        Tiled(weight.view(2, width, depth), (2, _COLUMNS, _BLOCK)), Tiled(out, (_TOKENS, _COLUMNS)), count,
-        WIDTH=width, DEPTH=depth, TOKENS=_TOKENS, COLUMNS=_COLUMNS, BLOCK=_BLOCK, BAND=_BAND,
+        _gated_product, (programs,), Tiled(x, (_TOKENS, block)),
+        Tiled(weight.view(2, width, depth), (2, _COLUMNS, block)), *scales, Tiled(out, (_TOKENS, _COLUMNS)),
+        count, WIDTH=width, DEPTH=depth, TOKENS=_TOKENS, COLUMNS=_COLUMNS, BLOCK=block, BAND=_BAND,
         ACTIVATION=activation, num_warps=8, num_stages=4,
     )  # fmt: skip
     return out
@@ -37,7 +40,7 @@ def gated_product(x: Tensor, weight: Tensor, activation: Activation) -> Tensor:
 
 @triton.jit(do_not_specialize=["count"])
 def _gated_product(
-    x, weight, out, count,
+    x, weight, token_scales, row_scales, out, count,
     WIDTH: tl.constexpr, DEPTH: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
     BLOCK: tl.constexpr, BAND: tl.constexpr, ACTIVATION: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -54,4 +57,8 @@ def _gated_product(
             both = weight.load([0, column, start]).reshape(2 * COLUMNS, BLOCK)
             y = tl.dot(x.load([token, start]), both.T, y)
         gate, up = tl.split(tl.permute(tl.reshape(y, (TOKENS, 2, COLUMNS)), (0, 2, 1)))
+        tokens = tl.minimum(token + tl.arange(0, TOKENS), count - 1)
+        rows = tl.minimum(column + tl.arange(0, COLUMNS), WIDTH - 1)
+        gate = rescale(gate, token_scales, tokens, row_scales, rows)
+        up = rescale(up, token_scales, tokens, row_scales, rows + WIDTH)
         out.store([token, column], (activate(gate, ACTIVATION) * up).to(out.dtype))

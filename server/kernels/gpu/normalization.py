@@ -21,6 +21,18 @@ def norm(x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
 
 
 @triton.jit
+def normalize(y, gain, bias, eps, WIDTH: tl.constexpr, CENTERED: tl.constexpr):
+    """y and gain are a row's values, with zeros past WIDTH. bias is a pointer."""
+    columns = tl.arange(0, y.shape[0])
+    if CENTERED:
+        y = tl.where(columns < WIDTH, y - tl.sum(y) / WIDTH, 0)
+    y = y * tl.rsqrt(tl.sum(y * y) / WIDTH + eps) * gain
+    if bias is not None:
+        y += tl.load(bias + columns, columns < WIDTH, 0).to(tl.float32)
+    return y
+
+
+@triton.jit
 def _norm(
     x, weight, bias, out, eps,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, CENTERED: tl.constexpr, ADD: tl.constexpr, PDL: tl.constexpr,
@@ -31,12 +43,7 @@ def _norm(
     at = tl.program_id(0).to(tl.int64) * WIDTH + columns
     gain = tl.load(weight + columns, inside, 0).to(tl.float32)
     wait(PDL)
-    y = tl.load(x + at, inside, 0).to(tl.float32)
-    if CENTERED:
-        y = tl.where(inside, y - tl.sum(y) / WIDTH, 0)
-    y = y * tl.rsqrt(tl.sum(y * y) / WIDTH + eps) * gain
-    if bias is not None:
-        y += tl.load(bias + columns, inside, 0).to(tl.float32)
+    y = normalize(tl.load(x + at, inside, 0).to(tl.float32), gain, bias, eps, WIDTH, CENTERED)
     if ADD:
         y += tl.load(out + at, inside, 0).to(tl.float32)
     tl.store(out + at, y, inside)

@@ -1,19 +1,14 @@
-"""Linear layers.
-
-A few tokens only wait for the weights to arrive. Our kernels read them faster than cuBLAS does, and absorb
-the activation, the residual and, for one token, the norm. Many tokens go to cuBLAS or gated_product.py.
-"""
+"""Our own matrix products, with the bias, the activation and the residual in the same kernel."""
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ..interface import Activation, Norm
-from . import gated_product, launch, normalization
-from .activation import activate, activate_rows
+from . import normalization
+from .activation import activate
 from .launch import let_next_start, prefetch, run, wait
 
 
@@ -25,76 +20,49 @@ class Tiles(NamedTuple):
     stages: int
 
 
-def prepare(weight: Tensor) -> Tensor:
-    return weight
+class Scales(NamedTuple):
+    """Of the operands that are in eight bits."""
+
+    tokens: Tensor | None = None  # [T]
+    rows: Tensor | None = None  # [N]
 
 
-def linear(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    *,
-    norm: Norm | None = None,
-    activation: Activation | None = None,
-    gated: bool = False,
-    residual: Tensor | None = None,
-    out: Tensor | None = None,
-) -> Tensor:
-    count, depth = x.shape
-    if norm is not None and (count > 1 or norm.centered or norm.bias is not None):
-        x, norm = normalization.norm(x, norm), None
-    tiles = choose_tiles(count, len(weight), depth, x.element_size(), activation is not None)
-    if tiles is None:
-        if activation is not None and gated and bias is None and gated_product.supports(weight):
-            return gated_product.gated_product(x, weight, activation)
-        return _through_cublas(x, weight, bias, activation, gated, residual, out)
-
-    width = len(weight) // 2 if gated else len(weight)
-    if out is None:
-        out = x.new_empty(count, width) if residual is None else residual
-    constants = {
-        "WIDTH": width, "DEPTH": depth, "ROWS": tiles.rows, "BLOCK": tiles.depth,
-        "ACTIVATION": activation, "GATED": gated, "ADD": residual is not None,
-        "num_warps": tiles.warps, "num_stages": tiles.stages,
-    }  # fmt: skip
-    grid = (triton.cdiv(len(weight), tiles.rows),)
-    if count == 1:
-        gain, eps = (None, 0.0) if norm is None else (norm.weight, norm.eps)
-        run(_matrix_vector, grid, x, weight, bias, gain, out, eps, **constants)
-    else:
-        run(_matrix_matrix, grid, x, weight, bias, out, count, TOKENS=tiles.tokens, **constants)
-    return out
+UNSCALED = Scales()
 
 
-def choose_tiles(count: int, rows: int, depth: int, itemsize: int, activated: bool) -> Tiles | None:
-    """One tile holds all the tokens. None is for products that are not bound by reading their weights."""
-    card = launch.card()
-    if count == 1:
-        return Tiles(1, 4, min(2048, triton.next_power_of_2(depth)), warps=4, stages=1)
-    if itemsize > 2 or rows < 24 * card.multiprocessors:  # the latter: too few tiles to occupy the card
-        return None
-    if count <= 16:
-        return Tiles(16, 32, 256, warps=4, stages=6 if card.shared_memory >= 160 << 10 else 4)
-    # From here cuBLAS reads the weights as fast, and all that is left to save is the activation's kernel.
-    if not (activated and card.hopper) or count > 128:
-        return None
-    return Tiles(64, 128, 128, warps=4, stages=4) if count <= 64 else Tiles(128, 128, 64, warps=8, stages=6)
+def absorbable(x: Tensor, norm: Norm | None) -> tuple[Tensor, Norm | None]:
+    """Applies the norm, unless `product` can: it takes in an RMSNorm of one token."""
+    if norm is not None and (len(x) > 1 or norm.centered or norm.bias is not None):
+        return normalization.norm(x, norm), None
+    return x, norm
 
 
-def _through_cublas(
+def product(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
+    out: Tensor,
+    tiles: Tiles,
+    norm: Norm | None,
     activation: Activation | None,
-    gated: bool,
-    residual: Tensor | None,
-    out: Tensor | None,
+    add: bool,
+    scales: Scales = UNSCALED,
 ) -> Tensor:
-    if residual is not None:
-        residual.addmm_(x, weight.T)
-        return residual if bias is None else residual.add_(bias)
-    y = torch.mm(x, weight.T, out=out) if bias is None else torch.addmm(bias, x, weight.T, out=out)
-    return y if activation is None else activate_rows(y, activation, gated)
+    """Fills `out`, or adds to it. The product is gated if `out` is half as wide as the weight is tall."""
+    (count, depth), width = x.shape, out.shape[1]
+    constants = {
+        "WIDTH": width, "DEPTH": depth, "ROWS": tiles.rows, "BLOCK": tiles.depth,
+        "ACTIVATION": activation, "GATED": width < len(weight), "ADD": add,
+        "num_warps": tiles.warps, "num_stages": tiles.stages,
+    }  # fmt: skip
+    blocks = triton.cdiv(len(weight), tiles.rows)
+    if count == 1:
+        gain, eps = (None, 0.0) if norm is None else (norm.weight, norm.eps)
+        run(_matrix_vector, (blocks,), x, weight, *scales, bias, gain, out, eps, **constants)
+    else:
+        grid = (triton.cdiv(count, tiles.tokens), blocks)  # neighbours share a block of the weight in L2
+        run(_matrix_matrix, grid, x, weight, *scales, bias, out, count, TOKENS=tiles.tokens, **constants)
+    return out
 
 
 @triton.jit
@@ -115,8 +83,19 @@ def multiply(x_rows, w_rows, DEPTH: tl.constexpr, BLOCK: tl.constexpr):
             x, w = tl.load(x_tile + start), tl.load(w_tile + start)
         else:
             inside = steps < DEPTH - start
-            x, w = tl.load(x_tile + start, inside[None, :], 0), tl.load(w_tile + start, inside[:, None], 0)
-        y = tl.dot(x, w, y, input_precision="tf32x3")
+            x = tl.load(x_tile + start, inside[None, :], 0.0)
+            w = tl.load(w_tile + start, inside[:, None], 0.0)
+        y = tl.dot(x, w.to(x.dtype), y, input_precision="tf32x3")
+    return y
+
+
+@triton.jit
+def rescale(y, token_scales, tokens, row_scales, rows):
+    """Undoes the scaling of quantized operands in their product y [M, N]."""
+    if token_scales is not None:
+        y *= tl.load(token_scales + tokens)[:, None]
+    if row_scales is not None:
+        y *= tl.load(row_scales + rows)[None, :]
     return y
 
 
@@ -146,7 +125,7 @@ def finish(
 
 @triton.jit
 def _matrix_vector(
-    x, weight, bias, gain, out, eps,
+    x, weight, token_scales, row_scales, bias, gain, out, eps,
     WIDTH: tl.constexpr, DEPTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
     ACTIVATION: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -156,7 +135,7 @@ def _matrix_vector(
     steps = tl.arange(0, BLOCK)[None, :]
     weight += rows[:, None].to(tl.int64) * DEPTH + steps
     # The weights are read one tile ahead, the first while the previous kernel is still running.
-    ahead = tl.load(weight, steps < DEPTH, 0, eviction_policy="evict_first")
+    ahead = tl.load(weight, steps < DEPTH, 0.0, eviction_policy="evict_first")
     wait(PDL)
     products = tl.zeros((ROWS, BLOCK), tl.float32)
     squares = tl.zeros((1, BLOCK), tl.float32)
@@ -164,36 +143,38 @@ def _matrix_vector(
         w = ahead
         if start + BLOCK < DEPTH:
             ahead = tl.load(
-                weight + start + BLOCK, steps < DEPTH - start - BLOCK, 0, eviction_policy="evict_first"
+                weight + start + BLOCK, steps < DEPTH - start - BLOCK, 0.0, eviction_policy="evict_first"
             )
-        values = tl.load(x + start + steps, steps < DEPTH - start, 0).to(tl.float32)
+        values = tl.load(x + start + steps, steps < DEPTH - start, 0.0).to(tl.float32)
         if gain is not None:
             squares += values * values
             values *= tl.load(gain + start + steps, steps < DEPTH - start, 0).to(tl.float32)
         products += w.to(tl.float32) * values
-    y = tl.sum(products, 1)
+    only = tl.arange(0, 1)
+    y = rescale(tl.sum(products, 1)[None, :], token_scales, only, row_scales, rows)
     if gain is not None:  # RMSNorm's divisor is one number, so it can come after the product
         y *= tl.rsqrt(tl.sum(squares) / DEPTH + eps)
     if bias is not None:
-        y += tl.load(bias + rows).to(tl.float32)
-    only = tl.arange(0, 1)
-    finish(y[None, :], out + only, only == 0, block, WIDTH, ACTIVATION, GATED, ADD)
+        y += tl.load(bias + rows).to(tl.float32)[None, :]
+    finish(y, out + only, only == 0, block, WIDTH, ACTIVATION, GATED, ADD)
 
 
 @triton.jit(do_not_specialize=["count"])
 def _matrix_matrix(
-    x, weight, bias, out, count,
+    x, weight, token_scales, row_scales, bias, out, count,
     WIDTH: tl.constexpr, DEPTH: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
     ACTIVATION: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     let_next_start(PDL)
-    block, tokens = tl.program_id(0), tl.arange(0, TOKENS)
+    tokens, block = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS), tl.program_id(1)
     rows = weight_rows(block, WIDTH, ROWS, GATED)
     weight += rows.to(tl.int64) * DEPTH
-    lines = tl.minimum(64 * tl.arange(0, 512 // ROWS), DEPTH - 1)  # 64 KiB a program, in lines of 128 bytes
+    LINE: tl.constexpr = 1024 // weight.dtype.element_ty.primitive_bitwidth  # elements in a cache line
+    lines = tl.minimum(LINE * tl.arange(0, 512 // ROWS), DEPTH - 1)  # 64 KiB a program
     prefetch(weight[:, None] + lines[None, :], PDL)
     wait(PDL)
-    y = multiply(x + tl.minimum(tokens, count - 1) * DEPTH, weight, DEPTH, BLOCK)
+    read = tl.minimum(tokens, count - 1)
+    y = rescale(multiply(x + read * DEPTH, weight, DEPTH, BLOCK), token_scales, read, row_scales, rows)
     if bias is not None:
         y += tl.load(bias + rows).to(tl.float32)[None, :]
     finish(y, out + tokens * WIDTH, tokens < count, block, WIDTH, ACTIVATION, GATED, ADD)

@@ -1,0 +1,77 @@
+"""Chooses the kernels for a linear layer.
+
+A few tokens only wait for the weights to arrive. Our kernels read them faster than cuBLAS does, and absorb
+the activation, the residual and, for one token, the norm. Many tokens go to cuBLAS or gated_product.py.
+"""
+
+import torch
+import triton
+from torch import Tensor
+
+from ..interface import Activation, Norm
+from ..quantized import Matrix, Quantized
+from . import gated_product, launch, quantized
+from .activation import activate_rows
+from .products import Tiles, absorbable, product
+
+
+def prepare(weight: Tensor) -> Tensor:
+    return weight
+
+
+def linear(
+    x: Tensor,
+    weight: Matrix,
+    bias: Tensor | None = None,
+    *,
+    norm: Norm | None = None,
+    activation: Activation | None = None,
+    gated: bool = False,
+    residual: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    count, depth = x.shape
+    if isinstance(weight, Quantized):
+        if not quantized.is_worth_widening(weight, count):
+            return quantized.linear(x, weight, bias, norm, activation, gated, residual, out)
+        weight = quantized.widen(weight, x.dtype)
+    x, norm = absorbable(x, norm)
+    tiles = choose_tiles(count, len(weight), depth, x.element_size(), activation is not None)
+    if tiles is None:
+        if activation is not None and gated and bias is None and gated_product.supports(weight, x.dtype):
+            return gated_product.gated_product(x, weight, activation, x.dtype)
+        return _through_cublas(x, weight, bias, activation, gated, residual, out)
+    if out is None:
+        out = x.new_empty(count, len(weight) // 2 if gated else len(weight)) if residual is None else residual
+    return product(x, weight, bias, out, tiles, norm, activation, add=residual is not None)
+
+
+def choose_tiles(count: int, rows: int, depth: int, itemsize: int, activated: bool) -> Tiles | None:
+    """One tile holds all the tokens. None is for products that are not bound by reading their weights."""
+    card = launch.card()
+    if count == 1:
+        return Tiles(1, 4, min(2048, triton.next_power_of_2(depth)), warps=4, stages=1)
+    if itemsize > 2 or rows < 24 * card.multiprocessors:  # the latter: too few tiles to occupy the card
+        return None
+    if count <= 16:
+        return Tiles(16, 32, 256, warps=4, stages=6 if card.shared_memory >= 160 << 10 else 4)
+    # From here cuBLAS reads the weights as fast, and all that is left to save is the activation's kernel.
+    if not (activated and card.hopper) or count > 128:
+        return None
+    return Tiles(64, 128, 128, warps=4, stages=4) if count <= 64 else Tiles(128, 128, 64, warps=8, stages=6)
+
+
+def _through_cublas(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    activation: Activation | None,
+    gated: bool,
+    residual: Tensor | None,
+    out: Tensor | None,
+) -> Tensor:
+    if residual is not None:
+        residual.addmm_(x, weight.T)
+        return residual if bias is None else residual.add_(bias)
+    y = torch.mm(x, weight.T, out=out) if bias is None else torch.addmm(bias, x, weight.T, out=out)
+    return y if activation is None else activate_rows(y, activation, gated)

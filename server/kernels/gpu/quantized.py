@@ -1,0 +1,128 @@
+"""Linear layers with 8-bit weights. kernels/quantized.py says what they compute."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..interface import Activation, Norm
+from ..quantized import FP8, LARGEST, LEAST_PEAK, Quantized
+from . import gated_product, launch
+from .activation import activate_rows
+from .launch import let_next_start, run, wait
+from .normalization import normalize
+from .products import Scales, Tiles, absorbable, product
+
+_FEW = 128  # tokens, up to which a product is bound by reading its weights
+_WIDEN_FROM = 512
+_WIDEN_BLOCK = 4096
+_PER_LARGEST = tl.constexpr(1 / LARGEST[FP8])
+_LEAST_PEAK = tl.constexpr(LEAST_PEAK)
+
+
+def linear(
+    x: Tensor,
+    matrix: Quantized,
+    bias: Tensor | None,
+    norm: Norm | None,
+    activation: Activation | None,
+    gated: bool,
+    residual: Tensor | None,
+    out: Tensor | None,
+) -> Tensor:
+    dtype, count = x.dtype, len(x)
+    if matrix.values.dtype != FP8:
+        x, norm = absorbable(x, norm)
+        x, weight, scales = operands(x, matrix)
+    else:
+        (x, weight, scales), norm = operands(x, matrix, norm), None
+        if count > _FEW:
+            if activation is not None and gated and bias is None and gated_product.supports(weight, dtype):
+                return gated_product.gated_product(x, weight, activation, dtype, scales)
+            if out is None and _torch_supports(weight, dtype):
+                y = _through_torch(x, weight, scales, bias)
+                if activation is not None:
+                    return activate_rows(y, activation, gated)
+                return y if residual is None else residual.add_(y)
+    if out is None:
+        width = len(weight) // 2 if gated else len(weight)
+        out = x.new_empty(count, width, dtype=dtype) if residual is None else residual
+    tiles = choose_tiles(count, *weight.shape, x.element_size())
+    return product(x, weight, bias, out, tiles, norm, activation, residual is not None, scales)
+
+
+def operands(x: Tensor, matrix: Quantized, norm: Norm | None = None) -> tuple[Tensor, Tensor, Scales]:
+    """What a product with this matrix multiplies. A norm is for FP8 only."""
+    if matrix.values.dtype != FP8:
+        return x, matrix.values, Scales(None, matrix.scales)
+    values, scales = torch.empty_like(x, dtype=FP8), x.new_empty(len(x), dtype=torch.float32)
+    gain, bias, eps = (None, None, 0.0) if norm is None else (norm.weight, norm.bias, norm.eps)
+    block = triton.next_power_of_2(x.shape[1])
+    run(
+        _quantize_tokens, (len(x),), x, gain, bias, values, scales, eps, WIDTH=x.shape[1], BLOCK=block,
+        CENTERED=norm is not None and norm.centered, num_warps=min(16, max(1, block // 512)),
+    )  # fmt: skip
+    return values, matrix.values, Scales(scales, matrix.scales)
+
+
+def choose_tiles(count: int, rows: int, depth: int, itemsize: int) -> Tiles:
+    """`itemsize` is the input's."""
+    if count == 1:
+        return Tiles(1, 8, min(2048, triton.next_power_of_2(depth)), warps=4, stages=1)
+    if itemsize > 2:
+        return Tiles(16, 64, 32, warps=4, stages=2)
+    if count <= 16:
+        return Tiles(16, 32, 256, warps=4, stages=6)
+    return Tiles(64, 64, 128, warps=4, stages=4)
+
+
+def is_worth_widening(matrix: Quantized, count: int) -> bool:
+    """int8 weights are multiplied in the input's dtype. With many tokens, converting them once is cheaper."""
+    return matrix.values.dtype == torch.int8 and count >= _WIDEN_FROM
+
+
+def widen(matrix: Quantized, dtype: torch.dtype) -> Tensor:
+    out = torch.empty_like(matrix.values, dtype=dtype)
+    rows, depth = out.shape
+    grid = (triton.cdiv(depth, _WIDEN_BLOCK), rows)
+    run(_widen, grid, matrix.values, matrix.scales, out, DEPTH=depth, BLOCK=_WIDEN_BLOCK)
+    return out
+
+
+def _torch_supports(weight: Tensor, result: torch.dtype) -> bool:
+    return launch.card().hopper and result == torch.bfloat16 and len(weight) % 16 == weight.shape[1] % 16 == 0
+
+
+def _through_torch(x: Tensor, weight: Tensor, scales: Scales, bias: Tensor | None) -> Tensor:
+    assert scales.tokens is not None and scales.rows is not None
+    by_token, by_row = scales.tokens[:, None], scales.rows[None, :]
+    return torch._scaled_mm(x, weight.T, by_token, by_row, bias, out_dtype=torch.bfloat16, use_fast_accum=True)
+
+
+@triton.jit
+def _quantize_tokens(
+    x, weight, bias, values, scales, eps,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, CENTERED: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    let_next_start(PDL)
+    token, columns = tl.program_id(0), tl.arange(0, BLOCK)
+    at, inside = token.to(tl.int64) * WIDTH + columns, columns < WIDTH
+    if weight is not None:
+        gain = tl.load(weight + columns, inside, 0).to(tl.float32)
+    wait(PDL)
+    y = tl.load(x + at, inside, 0).to(tl.float32)
+    if weight is not None:
+        y = normalize(y, gain, bias, eps, WIDTH, CENTERED)
+    scale = tl.maximum(tl.max(tl.abs(y)), _LEAST_PEAK) * _PER_LARGEST
+    tl.store(values + at, y * tl.div_rn(1.0, scale), inside)
+    tl.store(scales + token, scale)
+
+
+@triton.jit
+def _widen(values, scales, out, DEPTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):
+    let_next_start(PDL)
+    row, columns = tl.program_id(1), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    at, inside = row.to(tl.int64) * DEPTH + columns, columns < DEPTH
+    wide = tl.load(values + at, inside, 0).to(tl.float32) * tl.load(scales + row)
+    wait(PDL)
+    tl.store(out + at, wide, inside)

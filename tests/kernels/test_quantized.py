@@ -1,0 +1,82 @@
+"""The kernels on 8-bit weights and an FP8 cache, against their twins."""
+
+import pytest
+import torch
+from slotline.server.kernels import twins
+from slotline.server.kernels.interface import Experts, Heads
+from slotline.server.kernels.quantized import FP8, Quantized
+
+from .conftest import TOLERANCE, exact
+from .test_attention import MIXED, compare
+from .test_layers import LINEARS, compare_linear
+
+BOTH = pytest.mark.parametrize("dtype", [torch.int8, FP8], ids=["int8", "fp8"])
+
+
+def uneven(target, *shape):
+    """Its rows differ in size, so that a scale from the wrong row shows."""
+    return target.random(*shape) * 2 ** (torch.rand(*shape[:-1], 1) * 2 - 1).to(target.device, target.dtype)
+
+
+def matrix(target, dtype, *shape):
+    return Quantized.of(uneven(target, *shape) * shape[-1] ** -0.5, dtype)
+
+
+@pytest.mark.parametrize(("dtype", "error"), [(torch.int8, 0.012), (FP8, 0.03)])
+def test_every_row_keeps_its_precision(dtype, error):
+    rows = torch.randn(5, 4096, generator=torch.Generator().manual_seed(0))
+    rows *= torch.tensor([1e-12, 1e-3, 1, 1e12, 0])[:, None]
+    lost = (Quantized.of(rows, dtype).widened() - rows).norm(dim=1)
+    assert (lost <= error * rows.norm(dim=1)).all()
+
+
+@BOTH
+def test_the_twin_computes_the_stated_product_at_every_batch_size(dtype):
+    torch.manual_seed(0)
+    x, weight = torch.randn(70, 96), Quantized.of(torch.randn(48, 96), dtype)
+    expected = (Quantized.of(x, FP8).widened() if dtype == FP8 else x).double() @ weight.widened().double().T
+    for count in (1, 5, 70):
+        torch.testing.assert_close(twins.linear(x[:count], weight), expected[:count].float())
+
+
+@BOTH
+@pytest.mark.parametrize("kind", LINEARS)
+@pytest.mark.parametrize(("count", "depth"), [(1, 4168), (3, 328), (100, 208), (300, 208), (520, 72)])
+def test_linear(gpu, target, dtype, kind, count, depth):
+    if target.device == "cpu" and (count + len(kind) + target.dtype.itemsize // 2) % 2:
+        pytest.skip("the interpreter is slow: it takes each case in one dtype")
+    rows = 4112 if target.device == "cuda" else 38 if count == 1 else 80
+    x, weight = uneven(target, count, depth), matrix(target, dtype, rows, depth)
+    compare_linear(gpu, target, LINEARS[kind], x, weight, rows)
+
+
+@BOTH
+@pytest.mark.parametrize(("count", "number", "top_k"), [(1, 6, 2), (37, 5, 3), (140, 3, 2)])
+def test_experts(gpu, target, dtype, count, number, top_k):
+    gate_up, down = matrix(target, dtype, number, 160, 72), matrix(target, dtype, number, 72, 80)
+    x, router = uneven(target, count, 72), target.random(count, number)
+    twin = Experts(exact(gate_up), exact(down), top_k, True, "silu")
+    expected = twins.mix_experts(exact(x), exact(router), twin, torch.zeros(count, 72))
+    actual = gpu.mix_experts(x, router, Experts(gate_up, down, top_k, True, "silu"), torch.zeros_like(x))
+    if dtype == torch.int8:
+        target.check(actual, expected)
+    else:
+        # The inner values are rounded to the dtype, and then to FP8. The first rounding, of relative size e,
+        # tips a share e / s of them over by one of FP8's steps s = 1/8: an error of sqrt(e * s) in all.
+        assert (exact(actual) - expected).norm() <= (TOLERANCE[target.dtype] / 8) ** 0.5 * expected.norm()
+
+
+def test_the_cache_rounds_and_saturates(gpu, target):
+    qkv = target.random(3, 5 * 64)
+    qkv[1] *= 1000
+    cache = torch.zeros(2, 4, 2, 64, dtype=FP8, device=target.device)
+    twin_cache, slots = cache.cpu().clone(), target.ints([2, 0, 3])
+    twins.rotate_and_store(exact(qkv), twin_cache, slots.cpu(), slots.cpu())
+    gpu.rotate_and_store(qkv, cache, slots, slots)
+    assert torch.equal(exact(cache), exact(twin_cache))
+    assert exact(cache).max() == 448
+
+
+@pytest.mark.parametrize("heads", [Heads(8, 2, 128), Heads(3, 1, 80)])
+def test_attention_over_an_fp8_cache(gpu, target, heads):
+    compare(gpu, target, heads, MIXED, kv=FP8)
