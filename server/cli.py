@@ -8,6 +8,7 @@ import typer
 from slotline.client.commands import commands
 
 from .engine.options import EngineOptions
+from .ranks import torchrun
 from .security import Tls
 from .settings import Settings
 
@@ -24,6 +25,16 @@ class Dtype(StrEnum):
     float32 = "float32"
     bfloat16 = "bfloat16"
     float16 = "float16"
+
+
+class Quantize(StrEnum):
+    fp8 = "fp8"
+    int8 = "int8"
+
+
+class KvDtype(StrEnum):
+    auto = "auto"
+    fp8 = "fp8"
 
 
 class LogFormat(StrEnum):
@@ -86,6 +97,16 @@ def serve(
     random_weights: Annotated[
         bool, _flag("random-weights", None, "For benchmarks: needs only config.json.")
     ] = False,
+    tensor_parallel: Annotated[
+        int,
+        _flag("tensor-parallel", "N", "Shares the model out among N GPUs, or N processes on CPUs.", min=1),
+    ] = 1,
+    quantize: Annotated[
+        Quantize | None, _flag("quantize", "KIND", "fp8 (weights and activations) or int8 (weights only).")
+    ] = None,
+    kv_dtype: Annotated[
+        KvDtype, _flag("kv-dtype", "DTYPE", "auto, or fp8 for twice the slots.")
+    ] = KvDtype.auto,
     tls_cert: Annotated[
         Path | None, _flag("tls-cert", "FILE", "Serves over TLS, with this PEM certificate chain.")
     ] = None,
@@ -109,6 +130,12 @@ def serve(
     tls = Tls(tls_cert, tls_key, tls_client_ca) if tls_cert and tls_key else None
     if tls is None and (tls_cert or tls_key or tls_client_ca):
         raise typer.BadParameter("TLS needs both of them.", param_hint="--tls-cert and --tls-key")
+    placement = torchrun.placement()
+    if placement and placement.processes != tensor_parallel:
+        raise typer.BadParameter(
+            f"it must be {placement.processes}, as many as torchrun started.",
+            param_hint="--tensor-parallel",
+        )
     engine = EngineOptions(
         device=device,
         dtype=dtype.value,
@@ -119,6 +146,9 @@ def serve(
         step_tokens=step_tokens,
         prefix_cache=not no_prefix_cache,
         random_weights=random_weights,
+        tensor_parallel=tensor_parallel,
+        quantize=quantize and quantize.value,
+        kv_dtype=kv_dtype.value,
     )
     settings = Settings(
         model=model,
@@ -136,6 +166,10 @@ def serve(
         drain_seconds=drain_seconds,
         engine=engine,
     )
+    if placement and placement.rank > 0:
+        from .follower import follow
+
+        follow(settings, placement.rank)
     from .process import run
 
     raise typer.Exit(run(settings))

@@ -17,6 +17,7 @@ from .watchdog import Watchdog
 
 if TYPE_CHECKING:
     from .engine.engine import Engine
+    from .ranks.group import Ranks
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +34,7 @@ class Server:
         self.address = ""  # once it listens
         self.http_address = ""
         self.engine: Engine | None = None  # once it is loaded
+        self._ranks: Ranks | None = None
         self._closers: list[Callable[[], Awaitable[None]]] = []  # of the listeners that have started
         self._watching: asyncio.Task[None] | None = None
         self._stopping = asyncio.Event()
@@ -60,6 +62,8 @@ class Server:
             # A failed engine's thread may be stuck on the device, and would never be joined.
             if self.engine is not None and self.generator.state is not State.FAILED:
                 await asyncio.to_thread(self.engine.stop)
+                if self._ranks is not None:
+                    await asyncio.to_thread(self._ranks.dismiss)
 
     async def _listen(self) -> None:
         settings, generator = self.settings, self.generator
@@ -80,7 +84,7 @@ class Server:
         log.info("Listening on %s, and loading %s", self.address, settings.model)
 
     async def _start_engine(self) -> None:
-        engine, model = await load(self.settings)
+        engine, model, self._ranks = await load(self.settings, self.generator.fail)
         self.engine, watchdog = engine, Watchdog()
         self._watching = asyncio.create_task(watchdog.watch(lambda: engine.busy_since, self.generator.fail))
         try:

@@ -3,8 +3,10 @@
 import asyncio
 import logging
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future
-from typing import TYPE_CHECKING
+from contextlib import suppress
+from typing import TYPE_CHECKING, NamedTuple
 
 from .generation.constraints.compiler import Compiler
 from .generation.model import ServedModel
@@ -14,18 +16,30 @@ from .settings import Settings
 
 if TYPE_CHECKING:
     from .engine.engine import Engine
+    from .ranks.group import Ranks
 
 log = logging.getLogger(__name__)
 
 
-async def load(settings: Settings) -> tuple["Engine", ServedModel]:
+class Loaded(NamedTuple):
+    engine: "Engine"
+    model: ServedModel
+    ranks: "Ranks | None"
+
+
+async def load(settings: Settings, on_rank_lost: Callable[[str], None]) -> Loaded:
     """Cancelling this abandons the thread, which is a daemon so that it cannot keep the process alive."""
-    result: Future[tuple[Engine, ServedModel]] = Future()
+    loop = asyncio.get_running_loop()
+    result: Future[Loaded] = Future()
     result.set_running_or_notify_cancel()
+
+    def on_loss(reason: str) -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(on_rank_lost, reason)
 
     def work() -> None:
         try:
-            result.set_result(_load(settings))
+            result.set_result(_load(settings, on_loss))
         except Exception as error:
             result.set_exception(error)
 
@@ -33,9 +47,10 @@ async def load(settings: Settings) -> tuple["Engine", ServedModel]:
     return await asyncio.wrap_future(result)
 
 
-def _load(settings: Settings) -> tuple["Engine", ServedModel]:
+def _load(settings: Settings, on_loss: Callable[[str], None]) -> Loaded:
     # These import torch, which takes seconds that Health should not wait for.
     from .engine.startup import build_engine
+    from .joining import lead
     from .models.checkpoint import Checkpoint
 
     # The quick parts come first, so that a mistake in them does not wait for the weights.
@@ -46,8 +61,9 @@ def _load(settings: Settings) -> tuple["Engine", ServedModel]:
     if tokenizer is None:
         log.info("%s has no tokenizer, so it takes and returns token ids only", settings.model)
 
-    engine = build_engine(checkpoint, settings.engine)
+    ranks = lead(settings, checkpoint, on_loss) if settings.engine.tensor_parallel > 1 else None
+    engine = build_engine(checkpoint, settings.engine, ranks)
     eos_ids = frozenset(token for token in checkpoint.eos_ids if 0 <= token < engine.info.vocab_size)
     compiler = Compiler(tokenizer, engine.info.vocab_size, eos_ids) if tokenizer and eos_ids else None
     model = ServedModel(settings.name, engine.info, eos_ids, defaults, tokenizer, chat_template, compiler)
-    return engine, model
+    return Loaded(engine, model, ranks)

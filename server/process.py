@@ -30,8 +30,8 @@ def run(settings: Settings) -> int:
     logs.configure(settings.log_format)
     gc.set_threshold(10_000)  # Nearly all garbage here is freed by its reference count.
     code = uvloop.run(_serve(settings))
-    if code or any(thread.name in _UNJOINABLE for thread in threading.enumerate()):
-        # A thread may be deep in torch or grpc, where the interpreter's own shutdown would hang or crash.
+    if code or settings.engine.tensor_parallel > 1 or any(t.name in _UNJOINABLE for t in threading.enumerate()):
+        # A thread may be deep in torch, grpc or NCCL, where the interpreter's shutdown would hang or crash.
         sys.stdout.flush()
         logging.shutdown()
         os._exit(code)

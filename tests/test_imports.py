@@ -17,6 +17,7 @@ DEPTH = {
     "engine": 2,
     "models": 3,
     "kernels": 4,
+    "ranks": 5,
     "telemetry": 5,
     "security": 5,
     "errors": 6,

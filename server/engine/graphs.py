@@ -43,6 +43,7 @@ class Graphs:
         self._function = function
         self.sizes = padded_sizes(largest)
         self._upload = Inbound(max(map(words, self.sizes)), device)
+        self.replays = True  # if not, the function is called at the padded size, for which it has kernels
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
 
     def size_for(self, count: int) -> int:
@@ -53,7 +54,10 @@ class Graphs:
         self._size = size
 
     def run(self) -> None:
-        self._graphs[self._size].replay()
+        if self.replays:
+            self._graphs[self._size].replay()
+        else:
+            self._function(self._upload.words, self._size)
 
     def capture(self, sizes: list[int], pool: "torch.cuda._POOL_HANDLE") -> None:
         """Largest first, so that the others fit in the memory that it leaves. Nothing runs on the device."""
@@ -63,6 +67,9 @@ class Graphs:
 
     def forget(self) -> None:
         self._graphs.clear()
+
+
+Program = Direct | Graphs
 
 
 @contextmanager

@@ -20,7 +20,8 @@ _CGROUP = Path("/sys/fs/cgroup")
 _USE_THE_CPU = "or pass --device cpu to serve on the CPU"
 
 
-def choose_device(name: str) -> torch.device:
+def choose_device(name: str, local_rank: int = 0) -> torch.device:
+    """A machine's ranks take the GPU that is named and those after it."""
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", name):
         raise StartupError(f"--device must be auto, cpu, cuda or cuda:N, not {name!r}.")
     if name == "cpu":
@@ -29,7 +30,7 @@ def choose_device(name: str) -> torch.device:
         warnings.simplefilter("always")
         usable = torch.cuda.is_available()
     if usable:
-        return _checked_gpu(int(name.partition(":")[2] or 0))
+        return _checked_gpu(int(name.partition(":")[2] or 0) + local_rank, local_rank)
     if name == "auto" and not _has_nvidia_gpu():
         return torch.device("cpu")
     if torch.version.cuda is None:
@@ -47,9 +48,12 @@ def _has_nvidia_gpu() -> bool:
     return subprocess.run(["nvidia-smi", "-L"], capture_output=True, check=False).stdout.startswith(b"GPU")
 
 
-def _checked_gpu(index: int) -> torch.device:
+def _checked_gpu(index: int, local_rank: int) -> torch.device:
     if index >= torch.cuda.device_count():
-        raise StartupError(f"There is no cuda:{index}. The last GPU is cuda:{torch.cuda.device_count() - 1}.")
+        need = f", which rank {local_rank} of --tensor-parallel needs" if local_rank else ""
+        raise StartupError(
+            f"There is no cuda:{index}{need}. The last GPU is cuda:{torch.cuda.device_count() - 1}."
+        )
     major, minor = torch.cuda.get_device_capability(index)
     if major < 8:
         raise StartupError(

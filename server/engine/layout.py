@@ -22,11 +22,6 @@ class Layout:
     inputs: Ints  # [4, T]: token ids, positions, slots, rows
     spans: Spans
 
-    def cross_spans(self) -> Spans:
-        """The same tokens, attending to their encoder's prompt."""
-        spans = self.spans
-        return Spans(spans.rows, spans.counts, np.zeros_like(spans.first_keys), spans.first_keys)
-
 
 def lay_out_decoder(decodes: list[Sequence], chunks: list[Chunk]) -> Layout:
     chunks = [Chunk(sequence, max(start, sequence.encoded), end) for sequence, start, end in chunks]

@@ -16,6 +16,9 @@ class EngineOptions:
     step_tokens: int | None = None
     prefix_cache: bool = True
     random_weights: bool = False
+    tensor_parallel: int = 1
+    quantize: str | None = None  # "fp8" or "int8"
+    kv_dtype: str = "auto"  # or "fp8"
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from ..kernels.interface import DRAW, GENERATED, IN_PROMPT, IS_STOP, Ints, RowState
 from .request import Constraint, Request
-from .step import Chunk, Sequence
+from .step import Sequence
 from .transfer import upload
 
+Prefix = tuple[int, Ints]  # a row, and the cached slots that it starts with
 Cells = tuple[int, NDArray[Any], NDArray[Any]]  # a row, some of its columns, and their values
 
 # Outside these bounds float32 cannot hold both a logit and its noise. Below them, decoding is greedy.
@@ -32,20 +33,21 @@ class Rows:
             bias=empty(rows, vocab_size, dtype=torch.float32),
             masks=empty(rows, -(-vocab_size // 32)),
         )
-        self._device = device
+        self.device = device
         self._vocab_size = vocab_size
         self._draws = np.zeros(rows, DRAW)
         self._stops_from = np.zeros(rows, np.int32)  # the first position whose logits may choose a stop id
 
-    def admit(self, prefixes: list[Chunk]) -> None:
-        """Prepares the rows of sequences that start, or start again, after these cached prefixes."""
-        for sequence, _, _ in prefixes:
+    def reuse(self, prefixes: list[Prefix]) -> None:
+        _scatter(self.state.table, ((row, np.arange(len(slots)), slots) for row, slots in prefixes))
+
+    def admit(self, sequences: list[Sequence]) -> None:
+        """Prepares sampling for sequences that start, or start again."""
+        for sequence in sequences:
             self._draws[sequence.row] = self._settings(sequence)
             self._stops_from[sequence.row] = sequence.prompt_length - 1 + sequence.request.min_new_tokens
-        cached = ((s.row, np.arange(end), np.array(s.slots[:end])) for s, _, end in prefixes if end)
-        _scatter(self.state.table, cached)
-        if shaped := [sequence for sequence, _, _ in prefixes if _is_shaped(sequence.request)]:
-            rows = upload(np.array([sequence.row for sequence in shaped]), self._device)
+        if shaped := [sequence for sequence in sequences if _is_shaped(sequence.request)]:
+            rows = upload(np.array([sequence.row for sequence in shaped]), self.device)
             self.state.history.index_fill_(0, rows, 0)
             self.state.bias.index_fill_(0, rows, 0)
             _scatter(self.state.history, map(_history, shaped))
@@ -60,8 +62,8 @@ class Rows:
 
     def set_masks(self, constraints: dict[int, Constraint]) -> None:
         masks = np.frombuffer(bytearray().join(c.mask for c in constraints.values()), np.int32)
-        rows = upload(np.array(list(constraints)), self._device)
-        self.state.masks.index_copy_(0, rows, upload(masks.reshape(len(constraints), -1), self._device))
+        rows = upload(np.array(list(constraints)), self.device)
+        self.state.masks.index_copy_(0, rows, upload(masks.reshape(len(constraints), -1), self.device))
 
     def _settings(self, sequence: Sequence) -> tuple[float, ...]:
         request, sampling = sequence.request, sequence.request.sampling

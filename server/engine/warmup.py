@@ -1,10 +1,12 @@
 """Makes a GPU ready to serve, so that no request waits for a compiler or is the first to need memory."""
 
+from collections.abc import Callable
 from functools import cache
 
 import torch
 
-from . import scoring
+from .graphs import Graphs
+from .passes import Passes
 from .request import Outcome, Request, Sampling
 from .runner import Runner
 from .scheduler import Limits, Scheduler
@@ -12,40 +14,43 @@ from .scheduler import Limits, Scheduler
 _BYTES_PER_GRAPH = 4 << 20  # the driver's own copy of a graph of some hundred kernels
 
 
-def compile_kernels(runner: Runner) -> int:
-    """Compiles the kernels in parallel, and returns the bytes that the graphs will need."""
+def compile_kernels(passes: Passes, rehearse: Callable[[], None]) -> int:
+    """Compiles the kernels of the graphs and of `rehearse`. Returns the bytes that the graphs will need."""
     from ..kernels.gpu import launch
 
     with _capture_stream():
         # cuBLAS makes its handles and workspace on first use, which a capture does not allow.
-        square = runner.cache.new_zeros(64, 64)
+        square = passes.hidden.new_zeros(64, 64)
         torch.addmm(square[0], square @ square, square)
         torch.cuda.empty_cache()
         before, pool = torch.cuda.memory_reserved(), torch.cuda.graph_pool_handle()
         with launch.recording() as calls:
-            for graphs in runner.graphs:
+            for graphs in _graphs(passes):
                 # Tiles change only at powers of two.
                 graphs.capture([s for s in graphs.sizes if s.bit_count() == 1 or s == graphs.sizes[-1]], pool)
             temporaries = torch.cuda.memory_reserved() - before
-            for bits in range(scoring.PIECE.bit_length()):  # prompts are scored outside the graphs
-                runner.logits_at(runner.cache.new_zeros(1 << bits, dtype=torch.int64))
-    for graphs in runner.graphs:
+            rehearse()
+    for graphs in _graphs(passes):
         graphs.forget()
     launch.compile_all(calls)
-    return temporaries + _BYTES_PER_GRAPH * sum(len(graphs.sizes) for graphs in runner.graphs)
+    return temporaries + _BYTES_PER_GRAPH * sum(len(graphs.sizes) for graphs in _graphs(passes))
 
 
-def capture_graphs(runner: Runner) -> None:
+def capture_graphs(passes: Passes) -> None:
     pool = torch.cuda.graph_pool_handle()
     with _capture_stream():
-        for graphs in runner.graphs:
-            graphs.capture(graphs.sizes, pool)
+        for graphs in _graphs(passes):
+            graphs.capture(graphs.sizes if graphs.replays else [], pool)
     torch.cuda.synchronize()
     # The first pinned buffer of each size takes milliseconds, during which the device can run dry.
     buffers = [
         torch.empty(1 << bits, dtype=torch.uint8, pin_memory=True) for bits in range(2, 22) for _ in range(6)
     ]
     del buffers
+
+
+def _graphs(passes: Passes) -> list[Graphs]:
+    return [program for program in passes.programs if isinstance(program, Graphs)]
 
 
 def _capture_stream() -> torch.cuda.StreamContext:
@@ -81,7 +86,7 @@ def run_worst_case(runner: Runner, limits: Limits, max_prompt_tokens: int) -> bo
     while step := scheduler.plan():
         launch = runner.forward(step)
         runner.sample(launch)
-        runner.synchronize()
+        torch.cuda.synchronize()
         launch.scored, launch.prompt_scores = [], []  # nobody wants them, and they are slow to unpack
         scheduler.commit(runner.read(launch))
     return all(ending.outcome is Outcome.LENGTH for ending in scheduler.take_report().endings.values())

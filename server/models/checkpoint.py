@@ -9,6 +9,7 @@ from transformers import CONFIG_MAPPING, PreTrainedConfig
 from ..errors import StartupError
 from .families import FAMILIES
 from .files import Files
+from .fp8_checkpoints import Fp8Format, fp8_format
 from .layout import Layout
 from .spec import DecoderSpec, EncoderDecoderSpec
 
@@ -22,6 +23,7 @@ class Checkpoint:
     eos_ids: frozenset[int]
     spec: DecoderSpec | EncoderDecoderSpec
     layout: Layout
+    fp8: Fp8Format | None
     files: Files
 
     @classmethod
@@ -34,6 +36,7 @@ class Checkpoint:
             )
         settings = files.json("config.json")
         _refuse_unsupported(name_or_folder, settings)
+        fp8 = fp8_format(name_or_folder, settings)
         family = FAMILIES[settings["model_type"]]
         generation = files.json("generation_config.json") if files.has("generation_config.json") else {}
         try:
@@ -45,7 +48,7 @@ class Checkpoint:
         except Exception as error:  # transformers' validators raise several kinds
             raise StartupError(f"The config.json of {name_or_folder} is not valid: {error}") from error
         eos_ids = _eos_ids(generation, settings, vars(text))
-        return cls(name_or_folder, revision, config, generation, eos_ids, spec, layout, files)
+        return cls(name_or_folder, revision, config, generation, eos_ids, spec, layout, fp8, files)
 
     def has_file(self, name: str) -> bool:
         return self.files.has(name)
@@ -59,13 +62,6 @@ def _refuse_unsupported(source: str, settings: dict[str, Any]) -> None:
     if model_type == "chatglm" and "padded_vocab_size" not in settings:
         raise StartupError(
             f"{source} is a first-generation ChatGLM, which is not supported: use ChatGLM 2 or 3. {supported}"
-        )
-    quantization = settings.get("quantization_config") or settings.get("quantization")
-    if quantization or settings.get("quantization_bit"):
-        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
-        raise StartupError(
-            f"{source} is quantized{f' with {method}' if method else ''}, which is not supported. "
-            "Use the model's float32, bfloat16 or float16 checkpoint."
         )
 
 

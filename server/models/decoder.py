@@ -10,12 +10,10 @@ from torch import Tensor
 from ..kernels.interface import Norm, Scoring
 from .feed_forward import DenseBlock, MixtureBlock
 from .interface import Batch, Dimensions
-from .linear import Linear
+from .linear import Linear, Writer
 from .rotary import Rotary
 from .spec import DecoderSpec, Dense
 from .weights import Weights
-
-Writer = Callable[[Tensor, Tensor], Tensor]  # (a block's inner values, the residual that it adds to in place)
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +41,10 @@ class Decoder:
             return weights.computed(lambda: rotary.table(context_length, weights.device))
 
         self._layers = [_load_layer(spec, weights, i, rotary_table) for i in range(len(spec.layers))]
+        self._load_ends(weights)
+
+    def _load_ends(self, weights: Weights) -> None:
+        spec = self._spec
         final_norm = weights.norm("final_norm", centered=spec.centered_norms)
         self._embedding, self._head = weights.embedding_and_head(final_norm)
         self._positions = self._embedding_norm = None
@@ -92,22 +94,21 @@ def _load_layer(
     def norm(part: str, width: int = hidden) -> Norm:
         return weights.norm(part, index, centered=spec.centered_norms, width=width)
 
-    def then_norm(linear: Linear, part: str) -> Writer:
+    def writer(write: Writer, post_norm: str) -> Writer:
+        write = weights.summed(write)
         if not spec.post_norms:
-            return linear
-        kernels, after = weights.kernels, norm(part)
-        return lambda x, residual: kernels.norm(linear(x), after, residual)
+            return write
+        kernels, after = weights.kernels, norm(post_norm)
+        return lambda x, residual=None: kernels.norm(write(x), after, residual)
 
     qkv_shape = ((heads.query + 2 * heads.kv) * heads.size, hidden)
     qkv = weights.linear("qkv", index, qkv_shape, bias=attention.qkv_bias, norm=norm("attention_norm"))
     out = weights.linear("out", index, (hidden, heads.query * heads.size), bias=attention.out_bias)
-    up: Callable[[Tensor], Tensor]
+    block: DenseBlock | MixtureBlock
     if isinstance(feed_forward, Dense):
-        dense = DenseBlock.load(feed_forward, weights, index, norm("feed_forward_norm"))
-        up, down = dense.read, then_norm(dense.write, "feed_forward_post_norm")
+        block = DenseBlock.load(feed_forward, weights, index, norm("feed_forward_norm"))
     else:
-        mixture = MixtureBlock.load(feed_forward, weights, index, norm("feed_forward_norm"))
-        up, down = mixture.read, mixture.write
+        block = MixtureBlock.load(feed_forward, weights, index, norm("feed_forward_norm"))
     return _Layer(
         qkv=qkv,
         rotary=rotary_table(attention.rotary) if attention.rotary else None,
@@ -117,12 +118,12 @@ def _load_layer(
         scoring=Scoring(
             scale=heads.size**-0.5 if attention.scale is None else attention.scale,
             softcap=attention.softcap,
-            slopes=_alibi_slopes(heads.query).to(weights.device) if attention.alibi else None,
+            slopes=weights.by_head(_alibi_slopes) if attention.alibi else None,
             window=attention.window,
         ),
-        out=then_norm(out, "attention_post_norm"),
-        up=up,
-        down=down,
+        out=writer(out, "attention_post_norm"),
+        up=block.read,
+        down=writer(block.write, "feed_forward_post_norm"),
     )
 
 

@@ -44,16 +44,18 @@ class MixtureBlock:
     def load(cls, spec: Mixture, weights: Weights, layer: int, norm: Norm) -> "MixtureBlock":
         hidden = len(norm.weight)
         experts = Experts(
-            gate_up=weights.tensor("experts_up", layer, (spec.experts, 2 * spec.width, hidden)),
-            down=weights.tensor("experts_down", layer, (spec.experts, hidden, spec.width)),
+            gate_up=weights.matrix("experts_up", layer, (spec.experts, 2 * spec.width, hidden)),
+            down=weights.matrix("experts_down", layer, (spec.experts, hidden, spec.width)),
             top_k=spec.top_k,
             renormalize=spec.renormalize,
             activation=spec.activation,
         )
-        return cls(weights.kernels, norm, weights.linear("router", layer, (spec.experts, hidden)), experts)
+        router = Linear(weights.kernels, weights.tensor("router", layer, (spec.experts, hidden)))
+        return cls(weights.kernels, norm, router, experts)
 
     def read(self, x: Tensor) -> Tensor:
         return self.kernels.norm(x, self.norm)
 
-    def write(self, x: Tensor, residual: Tensor) -> Tensor:
+    def write(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        residual = x.new_zeros(x.shape) if residual is None else residual
         return self.kernels.mix_experts(x, self.router(x), self.experts, residual)

@@ -15,7 +15,8 @@ class Stored:
 
     modules: tuple[str, ...]
     transposed: bool = False  # matrices are stored [in, out]
-    convert: Callable[[Tensor], Tensor] | None = None  # applied to the joined weight, and to the joined bias
+    # Applied to the joined weight, and to the joined bias. For a layer's matrix, it may only reorder rows.
+    convert: Callable[[Tensor], Tensor] | None = None
     offset: float = 0.0  # added to a norm's weight, which then stays in float32
     otherwise: str = ""  # the full name of one tensor that some checkpoints hold in place of the modules
 

@@ -1,10 +1,17 @@
 """The one place where a model multiplies by a matrix."""
 
 from dataclasses import dataclass
+from typing import Protocol
 
 from torch import Tensor
 
 from ..kernels.interface import Activation, Kernels, Norm
+from ..kernels.quantized import Matrix
+
+
+class Writer(Protocol):
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        """Turns a block's inner values into its result, which it adds to `residual` in place if given one."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -12,7 +19,7 @@ class Linear:
     """A matrix, with the norm before it and the activation after it that its kernel takes in."""
 
     kernels: Kernels
-    weight: Tensor  # [out, in]
+    weight: Matrix  # [out, in]
     bias: Tensor | None = None
     norm: Norm | None = None
     activation: Activation | None = None

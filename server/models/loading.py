@@ -1,48 +1,62 @@
 """Builds the model that a checkpoint describes, on a device."""
 
 import logging
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
-from tqdm import tqdm
 
 from ..errors import StartupError
 from ..kernels.interface import Kernels
+from ..ranks.group import Ranks
+from . import quantization
 from .checkpoint import Checkpoint
 from .decoder import Decoder
 from .dtypes import choose_dtype
 from .encoder_decoder import Seq2Seq
 from .interface import Model
 from .reader import Reader
+from .sharding import ShardedDecoder
 from .shards import Shards
+from .sources import Placeholders, RandomValues, Source
 from .spec import DecoderSpec
-from .weights import Placeholders, RandomValues, Source, Weights
+from .weights import Recipe, Weights
 
 log = logging.getLogger(__name__)
+
+_PROGRESS_SECONDS = 5.0
 
 
 def load_model(
     checkpoint: Checkpoint,
     kernels: Kernels,
     device: torch.device,
-    dtype: str,
-    max_context: int | None,
-    random_weights: bool,
     free_bytes: int,
+    *,
+    dtype: str = "auto",
+    quantize: str | None = None,
+    max_context: int | None = None,
+    random_weights: bool = False,
+    ranks: Ranks | None = None,
 ) -> Model:
     spec = checkpoint.spec
-    chosen = choose_dtype(dtype, checkpoint.config.dtype, spec.overflows_float16, device)
+    wide = choose_dtype(dtype, checkpoint.config.dtype, spec.overflows_float16, device)
+    narrow = quantization.choose(quantize, checkpoint.fp8 is not None, device)
+    recipe = Recipe(spec, checkpoint.layout, kernels, wide, narrow)
     context_length = min(spec.context_length, max_context or spec.context_length)
 
     def build(source: Source) -> Model:
-        weights = Weights(source, spec, checkpoint.layout, kernels, chosen)
+        if ranks is not None:
+            return ShardedDecoder(source, recipe, context_length, ranks)
         if isinstance(spec, DecoderSpec):
-            return Decoder(spec, weights, context_length)
-        return Seq2Seq(spec, weights, context_length)
+            return Decoder(spec, Weights(source, recipe), context_length)
+        return Seq2Seq(spec, Weights(source, recipe), context_length)
 
     build(needed := Placeholders())
-    name = str(chosen).removeprefix("torch.")
+    name = str(narrow or wide).removeprefix("torch.")
     if needed.bytes > free_bytes:
-        halved = chosen == torch.float32 and needed.bytes // 2 <= free_bytes
+        halved = name == "float32" and needed.bytes // 2 <= free_bytes
         raise StartupError(
             f"The weights of {checkpoint.source} take {_size(needed.bytes)} in {name}, and {device} has "
             f"{_size(free_bytes)} free. "
@@ -52,22 +66,37 @@ def load_model(
     try:
         if random_weights:
             return build(RandomValues(device))
-        shards = Shards(checkpoint.files)
-        # disable=None shows the bar only on a terminal.
-        with tqdm(
-            desc="Loading", total=needed.bytes, unit="B", unit_scale=True, leave=False, disable=None
-        ) as bar:
-            reader = Reader(shards, checkpoint.layout, device, bar.update)
+        reader = Reader(Shards(checkpoint.files), checkpoint.layout, checkpoint.fp8, device)
+        with _logging_progress(lambda: min(1, reader.values_read / needed.values)):
             model = build(reader)
     except torch.OutOfMemoryError as error:
         raise StartupError(
             f"{device} ran out of memory while loading {_size(needed.bytes)} of weights. {_ELSEWHERE}"
         ) from error
-    reader.check_all_read()
+    if ranks is None or ranks.rank == 0:  # the others leave the embedding and the head unread
+        reader.check_all_read()
     return model
 
 
-_ELSEWHERE = "Free some memory, or choose a smaller model or a larger device."
+@contextmanager
+def _logging_progress(share: Callable[[], float]) -> Iterator[None]:
+    """From a thread of its own, so that a read that is stuck shows as well."""
+    done = threading.Event()
+
+    def report() -> None:
+        while not done.wait(_PROGRESS_SECONDS):
+            log.info("Loaded %.0f%% of the weights", 100 * share())
+
+    threading.Thread(target=report, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
+
+
+_ELSEWHERE = (
+    "Free some memory, use --quantize or --tensor-parallel, or choose a smaller model or a larger device."
+)
 
 
 def _size(count: int) -> str:

@@ -1,76 +1,51 @@
 """Hands a model its parts by name and shape, wherever their values come from."""
 
-import math
 from collections.abc import Callable
-from typing import Protocol
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from ..kernels.interface import Activation, Kernels, Norm
-from .layout import Layout, Stored
-from .linear import Linear
+from ..kernels.quantized import Matrix
+from . import quantization
+from .layout import Layout
+from .linear import Linear, Writer
+from .sources import Cut, Shape, Source, Wanted
 from .spec import Spec
 
-Shape = tuple[int, ...]
 
-
-class Source(Protocol):
-    device: torch.device
-
-    def holds(self, stored: Stored) -> bool:
-        """Whether a checkpoint has a weight for this part, which is outside the layers."""
-
-    def tensor(self, stored: Stored, layer: int, kind: str, shape: Shape, dtype: torch.dtype) -> Tensor:
-        """A part's "weight" or "bias", contiguous and on the device."""
-
-
-class Placeholders:
-    """Tensors without memory. A model built from them shows what the real one will take."""
-
-    device = torch.device("meta")
-
-    def __init__(self) -> None:
-        self.bytes = 0
-
-    def holds(self, stored: Stored) -> bool:
-        return False
-
-    def tensor(self, stored: Stored, layer: int, kind: str, shape: Shape, dtype: torch.dtype) -> Tensor:
-        self.bytes += math.prod(shape) * dtype.itemsize
-        return torch.empty(shape, dtype=dtype, device=self.device)
-
-
-class RandomValues:
-    """For benchmarks. Seeded, so that every start gives the same model."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self._generator = torch.Generator(device).manual_seed(0)
-
-    def holds(self, stored: Stored) -> bool:
-        return False
-
-    def tensor(self, stored: Stored, layer: int, kind: str, shape: Shape, dtype: torch.dtype) -> Tensor:
-        values = torch.empty(shape, dtype=dtype, device=self.device)
-        is_norm = kind == "weight" and len(shape) == 1
-        return values.fill_(1) if is_norm else values.normal_(0, 0.02, generator=self._generator)
+@dataclass(frozen=True)
+class Recipe:
+    spec: Spec
+    layout: Layout
+    kernels: Kernels
+    dtype: torch.dtype
+    quantize: torch.dtype | None = None  # the dtype of the layers' matrices, if it has eight bits
 
 
 class Weights:
-    def __init__(
-        self, source: Source, spec: Spec, layout: Layout, kernels: Kernels, dtype: torch.dtype
-    ) -> None:
-        self.kernels = kernels
+    """`by_head`, `summed` and `_cut` are where sharding.py steps in."""
+
+    def __init__(self, source: Source, recipe: Recipe) -> None:
+        self.kernels = recipe.kernels
         self.device = source.device
-        self.dtype = dtype
+        self.dtype = recipe.dtype
         self._source = source
-        self._spec = spec
-        self._layout = layout
+        self._spec = recipe.spec
+        self._layout = recipe.layout
+        self._quantize = recipe.quantize
 
     def tensor(self, part: str, layer: int, shape: Shape, kind: str = "weight") -> Tensor:
-        stored = self._layout.stored(part)
-        return self._source.tensor(stored, layer, kind, shape, torch.float32 if stored.offset else self.dtype)
+        wanted = self._wanted(part, layer, shape, kind)
+        return self._source.tensor(wanted, torch.float32 if wanted.stored.offset else self.dtype)
+
+    def matrix(self, part: str, layer: int, shape: Shape) -> Matrix:
+        """One that may be quantized."""
+        if self._quantize is None:
+            return self.tensor(part, layer, shape)
+        wanted = self._wanted(part, layer, shape, "weight")
+        return quantization.load(self._source, wanted, self.dtype, self._quantize)
 
     def computed(self, make: Callable[[], Tensor]) -> Tensor:
         """A table that no checkpoint holds. Arithmetic on placeholders would import torch's compiler."""
@@ -93,7 +68,8 @@ class Weights:
         gated: bool = False,
     ) -> Linear:
         biases = self.tensor(part, layer, shape[:1], "bias") if bias else None
-        weight = self.kernels.prepare(self.tensor(part, layer, shape))
+        matrix = self.matrix(part, layer, shape)
+        weight = self.kernels.prepare(matrix) if isinstance(matrix, Tensor) else matrix
         return Linear(self.kernels, weight, biases, norm, activation, gated)
 
     def embedding_and_head(self, norm: Norm) -> tuple[Tensor, Linear]:
@@ -105,3 +81,16 @@ class Weights:
         if self._spec.tied_head and len(matrices) == 2 and torch.equal(*matrices):
             matrices.pop()
         return matrices[0], Linear(self.kernels, self.kernels.prepare(matrices[-1]), norm=norm)
+
+    def by_head(self, make: Callable[[int], Tensor]) -> Tensor:
+        """`make` gives a value for each of so many query heads."""
+        return make(self._spec.heads.query).to(self.device)
+
+    def summed(self, write: Writer) -> Writer:
+        return write
+
+    def _cut(self, part: str, layer: int, shape: Shape) -> Cut | None:
+        return None
+
+    def _wanted(self, part: str, layer: int, shape: Shape, kind: str) -> Wanted:
+        return Wanted(self._layout.stored(part), layer, kind, shape, self._cut(part, layer, shape))

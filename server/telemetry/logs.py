@@ -14,8 +14,14 @@ log = logging.getLogger("slotline.calls")
 _PLAIN = re.compile(r"[\w./:-]+", re.ASCII)
 
 
-def configure(log_format: str) -> None:
+def configure(log_format: str, prefix: str = "") -> None:
+    def add_prefix(record: logging.LogRecord) -> bool:
+        record.msg = f"{prefix}{record.msg}"
+        return True
+
     handler = logging.StreamHandler()
+    if prefix:
+        handler.addFilter(add_prefix)
     handler.setFormatter(JsonFormatter() if log_format == "json" else TextFormatter())
     logging.basicConfig(handlers=[handler])
     logging.captureWarnings(True)

@@ -46,7 +46,7 @@ def test_health_and_reflection_describe_the_server(tiny):
 
 def test_health_answers_while_the_model_loads(bare_folder, monkeypatch):
     go, load = threading.Event(), loading._load
-    monkeypatch.setattr(loading, "_load", lambda settings: go.wait(PATIENCE) and load(settings))
+    monkeypatch.setattr(loading, "_load", lambda *given: go.wait(PATIENCE) and load(*given))
     with serve(bare_folder, *SMALL, wait=False) as server:
         assert (server.health().state, probes(server)) == (pb.SERVER_STATE_LOADING, [False, False, True])
         assert server.health().model == pb.ModelInfo(name=str(bare_folder))

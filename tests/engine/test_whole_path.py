@@ -8,7 +8,7 @@ import pytest
 import torch
 from slotline.server import kernels
 from slotline.server.engine import graphs
-from slotline.server.engine.runner import Runner
+from slotline.server.engine.passes import Passes
 from slotline.v1.inference_pb2 import FINISH_REASON_ABORTED
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import LlamaConfig, LlamaForCausalLM
@@ -68,13 +68,13 @@ def run_together(server, prompts, new_tokens, **fields):
 
 @pytest.fixture(autouse=True)
 def pool_of_nan(monkeypatch):
-    allocate = Runner.allocate_cache
+    allocate = Passes.allocate_cache
 
-    def poisoned(runner, slots):
-        allocate(runner, slots)
-        runner.cache.fill_(torch.nan)
+    def poisoned(passes, slots):
+        allocate(passes, slots)
+        passes.cache.fill_(torch.nan)
 
-    monkeypatch.setattr(Runner, "allocate_cache", poisoned)
+    monkeypatch.setattr(Passes, "allocate_cache", poisoned)
 
 
 def check_in_float32(folder, prompts):

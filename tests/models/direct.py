@@ -15,16 +15,21 @@ PROMPT = torch.randint(3, 500, (40,), generator=torch.Generator().manual_seed(0)
 ANSWER = PROMPT[:9:-1]
 
 
-def load(source, *, kernels=twins, dtype="float32", max_context=None, random_weights=False, free_bytes=2**40):
+def load(source, *, kernels=twins, dtype="float32", free_bytes=2**40, **options):
     checkpoint = source if isinstance(source, Checkpoint) else Checkpoint.open(str(source), None)
-    return load_model(
-        checkpoint, kernels, torch.device("cpu"), dtype, max_context, random_weights, free_bytes
-    )
+    return load_model(checkpoint, kernels, torch.device("cpu"), free_bytes, dtype=dtype, **options)
 
 
 @torch.inference_mode()
 def logprobs(model, prompt=PROMPT, answer=ANSWER):
     """The same rows as `Tiny.logprobs`."""
+    hidden = forward(model, prompt, answer)
+    logits = model.logits(hidden, hidden.new_empty(len(hidden), model.dimensions.vocab_size))
+    return logits.float().log_softmax(-1)
+
+
+@torch.inference_mode()
+def forward(model, prompt=PROMPT, answer=ANSWER):
     size, seq2seq = model.dimensions, isinstance(model, EncoderDecoder)
     tokens = torch.tensor(
         [*prompt, *[model.start_token for _ in range(seq2seq)], *answer[:-1]], dtype=torch.int32
@@ -43,8 +48,7 @@ def logprobs(model, prompt=PROMPT, answer=ANSWER):
         read, own = places[: len(prompt)], places[len(prompt) :]
         model.encode(Batch(tokens[read], read, read, plan(read, read, causal=False)), cache)
         cross = plan(own, read, causal=False)
-    hidden = model.forward(Batch(tokens[own], own, own, plan(own, own, causal=True), cross), cache)
-    return model.logits(hidden, hidden.new_empty(len(hidden), size.vocab_size)).float().log_softmax(-1)
+    return model.forward(Batch(tokens[own], own, own, plan(own, own, causal=True), cross), cache)
 
 
 def assert_matches(model, reference):

@@ -28,7 +28,7 @@ def probes(web):
 
 def test_loading_serving_and_draining(small_folder, monkeypatch):
     go, load = threading.Event(), loading._load
-    monkeypatch.setattr(loading, "_load", lambda settings: go.wait(PATIENCE) and load(settings))
+    monkeypatch.setattr(loading, "_load", lambda *given: go.wait(PATIENCE) and load(*given))
     with serve_http(small_folder, *SMALL, "--drain-seconds", PATIENCE, wait=False) as web:
         assert probes(web) == [200, 503, 200]
         assert "loading" in web.refusal(TEXT, 503, prompt="a")["message"]

@@ -35,7 +35,9 @@ def mix_experts(x: Tensor, router_logits: Tensor, experts: Experts, residual: Te
     y = x
     for matrix, activation in ((experts.gate_up, experts.activation), (experts.down, None)):
         gated = activation is not None
-        source, weight, scales = operands(y, matrix) if isinstance(matrix, Quantized) else (y, matrix, UNSCALED)
+        source, weight, scales = (
+            operands(y, matrix) if isinstance(matrix, Quantized) else (y, matrix, UNSCALED)
+        )
         y = x.new_empty(count * top_k, weight.shape[1] // 2 if gated else weight.shape[1])
         run(
             _expert_product, (triton.cdiv(weight.shape[1], tiles.rows), pieces),

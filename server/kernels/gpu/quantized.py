@@ -47,7 +47,7 @@ def linear(
     if out is None:
         width = len(weight) // 2 if gated else len(weight)
         out = x.new_empty(count, width, dtype=dtype) if residual is None else residual
-    tiles = choose_tiles(count, *weight.shape, x.element_size())
+    tiles = choose_tiles(count, len(weight), x.shape[1], x.element_size())
     return product(x, weight, bias, out, tiles, norm, activation, residual is not None, scales)
 
 
@@ -96,7 +96,9 @@ def _torch_supports(weight: Tensor, result: torch.dtype) -> bool:
 def _through_torch(x: Tensor, weight: Tensor, scales: Scales, bias: Tensor | None) -> Tensor:
     assert scales.tokens is not None and scales.rows is not None
     by_token, by_row = scales.tokens[:, None], scales.rows[None, :]
-    return torch._scaled_mm(x, weight.T, by_token, by_row, bias, out_dtype=torch.bfloat16, use_fast_accum=True)
+    return torch._scaled_mm(
+        x, weight.T, by_token, by_row, bias, out_dtype=torch.bfloat16, use_fast_accum=True
+    )
 
 
 @triton.jit
