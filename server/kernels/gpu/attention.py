@@ -21,6 +21,7 @@ _TILE_ROWS = tl.constexpr(work.TILE_ROWS)
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _NOTHING = tl.constexpr(-1e30)  # the top score of a row that has seen no key; -inf would make NaNs
 _LARGEST_SUM = tl.constexpr(1e24)  # of weights; times any value, it is still finite
+_LARGEST_HALF = tl.constexpr(65504.0)
 _MOST_PROGRAMS = 4096  # each takes every so-manyth item; an idle one still costs time
 
 
@@ -132,7 +133,7 @@ def _attend_tiles(
         tokens = first_token + tl.minimum(rows // GROUP, token_count - 1)
         heads = kv_head * GROUP + rows % GROUP
         at = (tokens.to(tl.int64) * (KV_HEADS * GROUP) + heads)[:, None] * SIZE + columns
-        q = tl.load(queries + at, columns < SIZE, 0)
+        q = _operand(tl.load(queries + at, columns < SIZE, 0), keys)
         position = tl.load(positions + tokens)
 
         # Every row sees all of the keys from `start` to `middle`, which therefore need no mask, and one more.
@@ -197,7 +198,7 @@ def _attend_splits(
         heads = kv_head * GROUP + tl.minimum(rows, GROUP - 1)
         inside = (rows < GROUP)[:, None] & (columns < SIZE)
         token_start = token.to(tl.int64) * (KV_HEADS * GROUP * SIZE)
-        q = tl.load(queries + token_start + heads[:, None] * SIZE + columns, inside, 0)
+        q = _operand(tl.load(queries + token_start + heads[:, None] * SIZE + columns, inside, 0), keys)
         source = keys + kv_head * SIZE, values + kv_head * SIZE, table + row.to(tl.int64) * table_stride
         state = _scan(
             _no_keys(ROWS, WIDTH), q, tl.full((ROWS,), 0, tl.int32) + position, heads, source, start, end,
@@ -221,6 +222,14 @@ def _attend_splits(
                 )  # fmt: skip
     if tl.program_id(0) == 0:
         wait(PDL)
+
+
+@triton.jit
+def _operand(q, keys):
+    """The queries, in the type of the products. FP8 becomes float16 in one instruction, and bfloat16 slowly."""
+    if keys.dtype.element_ty == tl.float8e4nv and q.dtype == tl.bfloat16:
+        q = tl.clamp(q.to(tl.float32), -_LARGEST_HALF, _LARGEST_HALF, tl.PropagateNan.ALL).to(tl.float16)
+    return q
 
 
 @triton.jit
