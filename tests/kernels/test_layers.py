@@ -4,6 +4,7 @@ import pytest
 import torch
 from slotline.server.kernels import twins
 from slotline.server.kernels.interface import Experts, Norm, RowState
+from slotline.server.kernels.quantized import FP8, Quantized
 
 from .conftest import Target, exact
 
@@ -54,10 +55,23 @@ def test_linear(gpu, target, kind, count, depth):
     compare_linear(gpu, target, LINEARS[kind], target.random(count, depth), weight, rows)
 
 
+def move_off_the_edges(target, x, norm):
+    """Halfway between two of FP8's values, the last bit of a norm decides which way a value is rounded."""
+    while True:
+        y = twins.norm(exact(x), norm)
+        scales = Quantized.of(y, FP8).scales
+        down, up = (Quantized.of(y * factor, FP8, scales).widened() for factor in (1 - 2e-6, 1 + 2e-6))
+        if (down == up).all():
+            return
+        x += target.random(*x.shape, scale=0.1) * (down != up).to(x.device)
+
+
 def compare_linear(gpu, target, options, x, weight, rows):
     count, depth = x.shape
     bias = target.random(rows) if "bias" in options else None
     norm, twin_norm = make_norm(target, depth, options["norm"]) if "norm" in options else (None, None)
+    if norm is not None and isinstance(weight, Quantized) and weight.values.dtype == FP8:
+        move_off_the_edges(target, x, twin_norm)
     into = {name: target.random(count, rows) for name in ("residual", "out") if name in options}
     shared = {"activation": options.get("activation"), "gated": "gated" in options}
     twin_into = {name: exact(tensor) for name, tensor in into.items()}

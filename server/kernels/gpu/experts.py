@@ -105,7 +105,7 @@ def _expert_product(
         live = places < tl.load(lengths + expert)
         picks = tl.load(lists + expert * count + places, live, 0).to(tl.int64)
         rows = expert.to(tl.int64) * (2 * WIDTH if GATED else WIDTH) + weight_rows(block, WIDTH, ROWS, GATED)
-        y = multiply(x + picks // PICKS_PER_ROW * DEPTH, weight + rows * DEPTH, DEPTH, BLOCK)
+        y = multiply(x + picks // PICKS_PER_ROW * DEPTH, live, weight + rows * DEPTH, DEPTH, BLOCK)
         y = rescale(y, token_scales, picks // PICKS_PER_ROW, row_scales, rows)
         finish(y, out + picks * WIDTH, live, block, WIDTH, ACTIVATION, GATED, False)
 

@@ -73,20 +73,38 @@ def weight_rows(block, WIDTH: tl.constexpr, ROWS: tl.constexpr, GATED: tl.conste
 
 
 @triton.jit
-def multiply(x_rows, w_rows, DEPTH: tl.constexpr, BLOCK: tl.constexpr):
-    """From pointers to the starts of M input rows and N weight rows, their [M, N] product in float32."""
-    steps = tl.arange(0, BLOCK)
-    x_tile, w_tile = x_rows[:, None] + steps[None, :], w_rows[None, :] + steps[:, None]
-    y = tl.zeros((x_rows.shape[0], w_rows.shape[0]), tl.float32)
+def to_float32(w):
+    """The hardware converts integers more slowly than memory delivers them. This adds them to 2^23 instead."""
+    if w.dtype == tl.int8:
+        bits = w.to(tl.uint8, bitcast=True).to(tl.int32) ^ 0x4B000080
+        return bits.to(tl.float32, bitcast=True) - (2**23 + 128)
+    return w.to(tl.float32)
+
+
+@triton.jit
+def multiply(x_rows, live, w_rows, DEPTH: tl.constexpr, BLOCK: tl.constexpr):
+    """From pointers to the starts of M input rows and N weight rows, their [M, N] product in float32.
+
+    Input rows that are not live are masked. Were they copies of one row, all programs would queue for it.
+    """
+    steps = tl.arange(0, BLOCK)[None, :]
+    x_tile, w_tile = x_rows[:, None] + steps, w_rows[:, None] + steps
+    # Only the left operand of a matrix instruction can come from registers, where int8 is converted.
+    SWAPPED: tl.constexpr = w_rows.dtype.element_ty == tl.int8
+    M: tl.constexpr = x_rows.shape[0]
+    N: tl.constexpr = w_rows.shape[0]
+    y = tl.zeros((N, M) if SWAPPED else (M, N), tl.float32)
     for start in range(0, DEPTH, BLOCK):
         if DEPTH % BLOCK == 0:
-            x, w = tl.load(x_tile + start), tl.load(w_tile + start)
+            x, w = tl.load(x_tile + start, live[:, None], 0.0), tl.load(w_tile + start)
         else:
             inside = steps < DEPTH - start
-            x = tl.load(x_tile + start, inside[None, :], 0.0)
-            w = tl.load(w_tile + start, inside[:, None], 0.0)
-        y = tl.dot(x, w.to(x.dtype), y, input_precision="tf32x3")
-    return y
+            x, w = tl.load(x_tile + start, live[:, None] & inside, 0.0), tl.load(w_tile + start, inside, 0.0)
+        if SWAPPED:
+            y = tl.dot(to_float32(w).to(x.dtype), x.T, y, input_precision="tf32x3")
+        else:
+            y = tl.dot(x, w.T, y, input_precision="tf32x3")
+    return y.T if SWAPPED else y
 
 
 @triton.jit
@@ -132,7 +150,8 @@ def _matrix_vector(
     let_next_start(PDL)
     block = tl.program_id(0)
     rows = weight_rows(block, WIDTH, ROWS, GATED)
-    steps = tl.arange(0, BLOCK)[None, :]
+    # A thread loads 16 bytes of x, and no more columns of narrower weights, or the two would not line up.
+    steps = tl.max_contiguous(tl.arange(0, BLOCK), 128 // x.dtype.element_ty.primitive_bitwidth)[None, :]
     weight += rows[:, None].to(tl.int64) * DEPTH + steps
     # The weights are read one tile ahead, the first while the previous kernel is still running.
     ahead = tl.load(weight, steps < DEPTH, 0.0, eviction_policy="evict_first")
@@ -149,7 +168,7 @@ def _matrix_vector(
         if gain is not None:
             squares += values * values
             values *= tl.load(gain + start + steps, steps < DEPTH - start, 0).to(tl.float32)
-        products += w.to(tl.float32) * values
+        products += to_float32(w) * values
     only = tl.arange(0, 1)
     y = rescale(tl.sum(products, 1)[None, :], token_scales, only, row_scales, rows)
     if gain is not None:  # RMSNorm's divisor is one number, so it can come after the product
@@ -173,8 +192,8 @@ def _matrix_matrix(
     lines = tl.minimum(LINE * tl.arange(0, 512 // ROWS), DEPTH - 1)  # 64 KiB a program
     prefetch(weight[:, None] + lines[None, :], PDL)
     wait(PDL)
-    read = tl.minimum(tokens, count - 1)
-    y = rescale(multiply(x + read * DEPTH, weight, DEPTH, BLOCK), token_scales, read, row_scales, rows)
+    y = multiply(x + tokens * DEPTH, tokens < count, weight, DEPTH, BLOCK)
+    y = rescale(y, token_scales, tl.minimum(tokens, count - 1), row_scales, rows)
     if bias is not None:
         y += tl.load(bias + rows).to(tl.float32)[None, :]
     finish(y, out + tokens * WIDTH, tokens < count, block, WIDTH, ACTIVATION, GATED, ADD)

@@ -11,7 +11,7 @@ from . import gated_product, launch
 from .activation import activate_rows
 from .launch import let_next_start, run, wait
 from .normalization import normalize
-from .products import Scales, Tiles, absorbable, product
+from .products import Scales, Tiles, absorbable, product, to_float32
 
 _FEW = 128  # tokens, up to which a product is bound by reading its weights
 _WIDEN_FROM = 512
@@ -47,7 +47,7 @@ def linear(
     if out is None:
         width = len(weight) // 2 if gated else len(weight)
         out = x.new_empty(count, width, dtype=dtype) if residual is None else residual
-    tiles = choose_tiles(count, len(weight), x.shape[1], x.element_size())
+    tiles = choose_tiles(count, x.shape[1], x.element_size())
     return product(x, weight, bias, out, tiles, norm, activation, residual is not None, scales)
 
 
@@ -65,15 +65,17 @@ def operands(x: Tensor, matrix: Quantized, norm: Norm | None = None) -> tuple[Te
     return values, matrix.values, Scales(scales, matrix.scales)
 
 
-def choose_tiles(count: int, rows: int, depth: int, itemsize: int) -> Tiles:
-    """`itemsize` is the input's."""
+def choose_tiles(count: int, depth: int, itemsize: int) -> Tiles:
+    """`itemsize` is the input's, and so 1 for FP8."""
     if count == 1:
-        return Tiles(1, 8, min(2048, triton.next_power_of_2(depth)), warps=4, stages=1)
+        return Tiles(1, 4, min(2048 if itemsize == 1 else 4096, triton.next_power_of_2(depth)), 4, stages=1)
     if itemsize > 2:
         return Tiles(16, 64, 32, warps=4, stages=2)
-    if count <= 16:
-        return Tiles(16, 32, 256, warps=4, stages=6)
-    return Tiles(64, 64, 128, warps=4, stages=4)
+    if not launch.card().hopper:
+        return Tiles(16, 32, 256, warps=4, stages=4) if count <= 16 else Tiles(64, 64, 128, warps=4, stages=4)
+    if itemsize == 1:  # the wide matrix instructions, which alone multiply FP8 as it is, take 64 tokens
+        return Tiles(64, 64, 256, warps=4, stages=5) if count <= 64 else Tiles(128, 64, 128, warps=4, stages=6)
+    return Tiles(16, 32, 256, warps=4, stages=6) if count <= 16 else Tiles(64, 64, 128, warps=4, stages=4)
 
 
 def is_worth_widening(matrix: Quantized, count: int) -> bool:
@@ -84,7 +86,7 @@ def is_worth_widening(matrix: Quantized, count: int) -> bool:
 def widen(matrix: Quantized, dtype: torch.dtype) -> Tensor:
     out = torch.empty_like(matrix.values, dtype=dtype)
     rows, depth = out.shape
-    grid = (triton.cdiv(depth, _WIDEN_BLOCK), rows)
+    grid = (rows, triton.cdiv(depth, _WIDEN_BLOCK))
     run(_widen, grid, matrix.values, matrix.scales, out, DEPTH=depth, BLOCK=_WIDEN_BLOCK)
     return out
 
@@ -123,8 +125,8 @@ def _quantize_tokens(
 @triton.jit
 def _widen(values, scales, out, DEPTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):
     let_next_start(PDL)
-    row, columns = tl.program_id(1), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    row, columns = tl.program_id(0), tl.max_contiguous(tl.program_id(1) * BLOCK + tl.arange(0, BLOCK), 8)
     at, inside = row.to(tl.int64) * DEPTH + columns, columns < DEPTH
-    wide = tl.load(values + at, inside, 0).to(tl.float32) * tl.load(scales + row)
+    wide = to_float32(tl.load(values + at, inside, 0)) * tl.load(scales + row)
     wait(PDL)
     tl.store(out + at, wide, inside)
