@@ -81,6 +81,7 @@ class Engine:
         self._steps.append(step)
         if not self._runner.asynchronous:
             self._report()
+        began = time.monotonic()
         try:
             launch = self._runner.forward(step)
         except Exception as error:
@@ -97,6 +98,8 @@ class Engine:
             self._finish_until(0)
             self._recover(error)
             return
+        if not self._runner.asynchronous:
+            self._scheduler.record_time(time.monotonic() - began)
         self._launches.append(launch)
         self._finish_until(1 if self._runner.asynchronous else 0)
 

@@ -15,6 +15,7 @@ from .prefix_tree import PrefixTree
 from .request import Ending, Load, Outcome, Report, Request
 from .slots import SlotPool
 from .step import Chunk, Sequence, Step, StepResult
+from .step_budget import StepBudget
 
 _RANK = attrgetter("rank")
 _SHORT_STEP = 1024  # tokens: long enough to keep a GPU's matrix units busy
@@ -31,8 +32,9 @@ class Limits:
 
 
 class Scheduler:
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, budget: StepBudget | None = None) -> None:
         self._limits = limits
+        self._budget = budget or StepBudget()
         self._pool = SlotPool(limits.slots)
         self._tree = PrefixTree()
         self._lengths = OutputLengths()
@@ -97,13 +99,17 @@ class Scheduler:
         for sequence, slot in zip(decodes, self._allocate(len(decodes)), strict=True):
             sequence.slots.append(slot)
             sequence.known += 1
-        budget = self._step_size(len(decodes), owed + self._waiting_tokens) - len(decodes)
+        self._budget.begin(self._step_size(len(decodes), owed + self._waiting_tokens), decodes)
         for sequence in prefills:
-            if budget > 0:
-                budget -= self._add_chunk(step, sequence, budget)
-        self._admit(step, budget)
+            if self._budget.left > 0:
+                self._add_chunk(step, sequence)
+        self._admit(step)
         self._headroom.update(computed=len(decodes) + sum(end - start for _, start, end in step.chunks))
         return step if step.decodes or step.chunks else None
+
+    def record_time(self, seconds: float) -> None:
+        """Takes how long the step that was planned last ran."""
+        self._budget.record(seconds)
 
     def commit(self, result: StepResult) -> None:
         """Takes a finished step's tokens. Those of requests that have ended since its launch are dropped."""
@@ -158,11 +164,12 @@ class Scheduler:
         wanted = max(_SHORT_STEP, decodes + max(decodes, backlog // 4))
         return min(self._limits.step_tokens, wanted + -wanted % _TILE)
 
-    def _admit(self, step: Step, budget: int) -> None:
+    def _admit(self, step: Step) -> None:
         forecast = None
         while self._waiting and self._free_rows:
             head = self._waiting[0]
-            if budget <= head.encoded or head.known > len(head.tokens):  # the latter: a token is in flight
+            # The second: one of its tokens is in flight.
+            if self._budget.left <= head.encoded or head.known > len(head.tokens):
                 return
             forecast = forecast or Forecast(self._running, self._tree.shared_slots, self._lengths)
             owes_scores = head.request.prompt_logprobs and head.scored < head.prompt_length - 1
@@ -177,11 +184,11 @@ class Scheduler:
             head.row, head.slots = self._free_rows.pop(), head.node.path_slots()
             step.admitted.append(Chunk(head, 0, len(head.slots)))
             self._report.admitted[head.request] = len(head.slots)
-            budget -= self._add_chunk(step, head, budget)
+            self._add_chunk(step, head)
 
-    def _add_chunk(self, step: Step, sequence: Sequence, budget: int) -> int:
+    def _add_chunk(self, step: Step, sequence: Sequence) -> None:
         start = len(sequence.slots)
-        end = min(sequence.known, start + budget)
+        end = start + self._budget.take(start, sequence.known - start)
         sequence.slots.extend(self._allocate(end - start))
         step.chunks.append(Chunk(sequence, start, end))
         if sequence.request.prompt_logprobs:
@@ -198,7 +205,6 @@ class Scheduler:
             step.completed.append(sequence)
             sequence.decoding = True
             sequence.known += 1
-        return end - start
 
     def _allocate(self, count: int) -> "array[int]":
         if count > len(self._pool):

@@ -23,6 +23,7 @@ from .rows import Rows
 from .runner import Runner
 from .scheduler import Limits, Scheduler
 from .shared_passes import SharedPasses
+from .step_budget import StepBudget, TimedBudget
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +61,10 @@ def build_engine(checkpoint: Checkpoint, options: EngineOptions, ranks: Ranks | 
         max_running=rows,
         step_tokens=step_tokens,
     )
-    return Engine(info, Scheduler(limits), runner)
+    # An encoder's prompt cannot be cut, and an operator's own step size stands.
+    timed = device.type != "cuda" and start_token is None and options.step_tokens is None
+    budget = TimedBudget(model.dimensions.hidden_size) if timed else StepBudget()
+    return Engine(info, Scheduler(limits, budget), runner)
 
 
 def build_follower(checkpoint: Checkpoint, options: EngineOptions, ranks: Ranks) -> SharedPasses:
