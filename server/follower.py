@@ -10,6 +10,7 @@ import threading
 from typing import NoReturn
 
 from .errors import StartupError
+from .library_defaults import set_library_defaults
 from .ranks import torchrun
 from .settings import Settings
 from .telemetry import logs
@@ -20,6 +21,7 @@ log = logging.getLogger("slotline.follower")
 def follow(settings: Settings, rank: int, parent_port: int = 0) -> NoReturn:
     """Without a parent's port, it was started by torchrun."""
     logs.configure(settings.log_format, prefix=f"Rank {rank}: ")
+    set_library_defaults(os.environ)
     for number in (signal.SIGINT, signal.SIGTERM):  # the leader needs this rank in order to drain
         signal.signal(number, signal.SIG_IGN)
     from . import joining

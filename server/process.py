@@ -16,6 +16,7 @@ import uvloop
 
 from .errors import StartupError
 from .generation.generator import State
+from .library_defaults import set_library_defaults
 from .lifecycle import Server
 from .settings import Settings
 from .telemetry import logs
@@ -28,9 +29,11 @@ _UNJOINABLE = ("loader", "scheduler", "last metrics")
 def run(settings: Settings) -> int:
     """Returns the exit code."""
     logs.configure(settings.log_format)
+    set_library_defaults(os.environ)
     gc.set_threshold(10_000)  # Nearly all garbage here is freed by its reference count.
     code = uvloop.run(_serve(settings))
-    if code or settings.engine.tensor_parallel > 1 or any(t.name in _UNJOINABLE for t in threading.enumerate()):
+    unjoinable = any(thread.name in _UNJOINABLE for thread in threading.enumerate())
+    if code or settings.engine.tensor_parallel > 1 or unjoinable:
         # A thread may be deep in torch, grpc or NCCL, where the interpreter's shutdown would hang or crash.
         sys.stdout.flush()
         logging.shutdown()

@@ -1,0 +1,17 @@
+"""Settings for the CPU libraries inside torch, which read them from the environment as they load."""
+
+from collections.abc import MutableMapping
+
+_SPINS = 10_000  # about 0.2 ms, which outlasts the gaps between a step's parallel operations
+_COMPILED_PRODUCTS = 128  # a step needs about ten
+
+
+def set_library_defaults(environment: MutableMapping[str, str]) -> None:
+    """Call it before torch is imported. An operator's own values stand."""
+    # By default an OpenMP thread spins for milliseconds while it waits for another. When some other program
+    # wants a core too, that other thread is often not running, and every operation takes a whole spin.
+    if "OMP_WAIT_POLICY" not in environment:
+        environment.setdefault("GOMP_SPINCOUNT", str(_SPINS))
+    # oneDNN compiles a product for each shape, and it and torch each keep 1,024 of about half a MiB.
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        environment.setdefault(name, str(_COMPILED_PRODUCTS))
