@@ -1,6 +1,6 @@
 """Measures the figures of docs/performance.md: `make bench [ARGS="--tokenizer NAME SERVER ..."]`.
 
-Each server is a real `slotline serve` with default flags and random weights, on a loopback port.
+Each server is a real `slotline serve` with random weights, on a loopback port.
 """
 
 import argparse
@@ -35,6 +35,9 @@ SERVERS = {
     BASE: ["single", "chat", "steady", "long", "prefix", "chat, sampled", "steady, aborts"],
     "traced": ["chat"],
     "text": ["chat", "steady, a tenth constrained"],
+    "fp8": ["single", "chat", "steady"],
+    "int8": ["single", "chat"],
+    "fp8-cache": ["chat"],
     "llama-2-7b": ["single", "chat"],
     "llama-3.2-1b": ["single", "chat", "steady"],
     "qwen2.5-7b": ["single"],
@@ -42,6 +45,12 @@ SERVERS = {
     "gemma-2-9b": ["single", "steady"],
     "pythia-6.9b": ["single", "steady"],
     "qwen3-30b-a3b": ["single", "steady"],
+}
+# The servers with more than default flags. Like "traced" and "text", they have the base shape.
+FLAGS = {
+    "fp8": ["--quantize", "fp8"],
+    "int8": ["--quantize", "int8"],
+    "fp8-cache": ["--quantize", "fp8", "--kv-dtype", "fp8"],
 }
 # So many items that an answer cannot end before its length limit.
 SCHEMA = {
@@ -61,7 +70,7 @@ SCHEMA = {
 
 
 def measure(name: str, folder: Path, flags: list[str], environment: dict[str, str]) -> Iterator[Row]:
-    shape = BASE if name in ("traced", "text") else name
+    shape = name if (SHAPES / name).exists() else BASE
     environment = environment | {"TRITON_CACHE_DIR": str(folder / "kernels")}  # empty at first
     starts = {"cold start": [], "warm start": SERVERS[name]} if name == BASE else {"start": SERVERS[name]}
     for start, runs in starts.items():
@@ -89,7 +98,7 @@ def measure_all(names: list[str], tokenizer: str | None, folder: Path) -> Iterat
                 yield from measure(name, folder, [], {endpoint: collector.env[endpoint]})
                 yield {"server": name, "run": "collector", "spans": len(collector.spans())}
         elif name != "text":
-            yield from measure(name, folder, [], {})
+            yield from measure(name, folder, FLAGS.get(name, []), {})
         elif tokenizer:
             yield from measure(name, folder, ["--tokenizer", tokenizer], {})
         else:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from queue import Empty, SimpleQueue
 
+from .leeway import Leeway
 from .options import EngineInfo
 from .request import Report, Request
 from .runner import Launch, Runner
@@ -17,7 +18,6 @@ from .step import Step
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.0002  # how often a thread that is listening to its inbox looks at the device
-_RECENT_STEPS = 16
 
 
 class Engine:
@@ -27,8 +27,7 @@ class Engine:
         self.info = info
         # When the thread last finished a step or left idleness, by time.monotonic(); None while it is idle.
         self.busy_since: float | None = None
-        # The share of recent steps that the device finished before the thread came to wait for them.
-        self.lateness = 0.0
+        self.leeway = Leeway()
         self._scheduler = scheduler
         self._runner = runner
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
@@ -61,6 +60,7 @@ class Engine:
                         self.busy_since = None
                         self._read_inbox(timeout=None)
                     else:
+                        self._linger()
                         self._read_inbox(timeout=0)
                     self.busy_since = time.monotonic()
                     with self._runner.phase("step"):
@@ -71,6 +71,17 @@ class Engine:
             log.exception("The engine cannot go on")
             self._deliver(Report(fatal=_describe(error)))
         self.busy_since = None
+
+    def _linger(self) -> None:
+        """Plans late, so that a request that arrives during a step joins the next, and not the one after."""
+        if not self._launches or self._scheduler.has_waiting or not (seconds := self.leeway.affordable()):
+            return
+        with self._runner.phase("linger"):
+            self._report()
+            began = time.monotonic()
+            while not self._scheduler.has_waiting and (left := began + seconds - time.monotonic()) > 0:
+                self._read_inbox(left)
+            self.leeway.spend(time.monotonic() - began)
 
     def _step(self) -> None:
         with self._runner.phase("plan"):
@@ -117,12 +128,12 @@ class Engine:
                 self._scheduler.commit(result)
 
     def _wait_for(self, launch: Launch) -> None:
-        late = self._runner.asynchronous
+        late, began = self._runner.asynchronous, time.monotonic()
         with self._runner.phase("wait"):
             while not launch.done():
                 late = False
                 self._read_inbox(_POLL_SECONDS)
-        self.lateness += (late - self.lateness) / _RECENT_STEPS
+        self.leeway.record(late, waited=time.monotonic() - began)
 
     def _recover(self, error: Exception) -> None:
         log.error("A step failed", exc_info=error)

@@ -52,6 +52,10 @@ class Scheduler:
         return not self._live
 
     @property
+    def has_waiting(self) -> bool:
+        return bool(self._waiting)
+
+    @property
     def has_endings(self) -> bool:
         return bool(self._report.endings)
 

@@ -176,7 +176,7 @@ class Generator:
                     self.telemetry.add_abort((call.timing.total or 0) - call.aborted_at)
             self._backlog.release(call)
             self._release_id(call)
-        self._pacer.lateness = self._engine.lateness
+        self._pacer.lateness = self._engine.leeway.lateness
         self._pacer.release()
 
     # The server's life.

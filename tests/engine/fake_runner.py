@@ -39,6 +39,9 @@ class FakeRunner:
         self._memory, self._tables, self._last_tokens = {}, {}, {}
         self._broken = False  # after a fault, all that is launched computes garbage until `recover`
 
+    def thread_context(self):
+        return nullcontext()
+
     def phase(self, name):
         return nullcontext()
 

@@ -74,7 +74,9 @@ def choose_tiles(count: int, depth: int, itemsize: int) -> Tiles:
     if not launch.card().hopper:
         return Tiles(16, 32, 256, warps=4, stages=4) if count <= 16 else Tiles(64, 64, 128, warps=4, stages=4)
     if itemsize == 1:  # the wide matrix instructions, which alone multiply FP8 as it is, take 64 tokens
-        return Tiles(64, 64, 256, warps=4, stages=5) if count <= 64 else Tiles(128, 64, 128, warps=4, stages=6)
+        return (
+            Tiles(64, 64, 256, warps=4, stages=5) if count <= 64 else Tiles(128, 64, 128, warps=4, stages=6)
+        )
     return Tiles(16, 32, 256, warps=4, stages=6) if count <= 16 else Tiles(64, 64, 128, warps=4, stages=4)
 
 
