@@ -51,7 +51,7 @@ def launch_quantized(dtype, all_shapes):
         return Quantized(empty(*shape, dtype=dtype), empty(*shape[:-1], dtype=torch.float32))
 
     norm = Norm(empty(4096), 1e-5)
-    for count in (1, 16, 64, 128, 256, 8192) if all_shapes else (1, 16, 128, 8192):
+    for count in (1, 16, 32, 64, 128, 256, 8192) if all_shapes else (1, 16, 128, 8192):
         gpu.linear(empty(count, 4096), matrix(28672, 4096), norm=norm, activation="silu", gated=True)
         if all_shapes:
             gpu.linear(empty(count, 14336), matrix(4096, 14336), residual=empty(count, 4096))
@@ -70,6 +70,7 @@ def launch_everything(all_shapes):
     for count in (1, 16, 64, 128, 256, 8192):
         gpu.linear(empty(count, 4096), empty(28672, 4096), norm=norm, activation="silu", gated=True)
         gpu.linear(empty(count, 14336), empty(4096, 14336), residual=empty(count, 4096))
+    gpu.linear(empty(16, 4096), empty(6144, 4096))
     gpu.linear(empty(256, 4096), empty(16384, 4096), activation="silu")
     rotary, head_norm = empty(9, 128, dtype=torch.float32), Norm(empty(128), 1e-5)
     gpu.rotate_and_store(

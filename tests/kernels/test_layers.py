@@ -55,6 +55,15 @@ def test_linear(gpu, target, kind, count, depth):
     compare_linear(gpu, target, LINEARS[kind], target.random(count, depth), weight, rows)
 
 
+@pytest.mark.parametrize("count", [2, 32])
+def test_linear_in_one_wave_of_tall_tiles(gpu, target, count):
+    from slotline.server.kernels.gpu import launch
+
+    rows = 47 * launch.card().multiprocessors
+    x, weight = target.random(count, 200), target.random(rows, 200, scale=0.07)
+    compare_linear(gpu, target, LINEARS["norm"], x, weight, rows)
+
+
 def move_off_the_edges(target, x, norm):
     """Halfway between two of FP8's values, the last bit of a norm decides which way a value is rounded."""
     while True:

@@ -11,6 +11,7 @@ from .test_attention import MIXED, compare
 from .test_layers import LINEARS, compare_linear
 
 BOTH = pytest.mark.parametrize("dtype", [torch.int8, FP8], ids=["int8", "fp8"])
+SIZES = [(1, 4168), (3, 328), (29, 328), (100, 208), (300, 208), (520, 72)]
 
 
 def uneven(target, *shape):
@@ -41,10 +42,11 @@ def test_the_twin_computes_the_stated_product_at_every_batch_size(dtype):
 
 @BOTH
 @pytest.mark.parametrize("kind", LINEARS)
-@pytest.mark.parametrize(("count", "depth"), [(1, 4168), (3, 328), (100, 208), (300, 208), (520, 72)])
+@pytest.mark.parametrize(("count", "depth"), SIZES)
 def test_linear(gpu, target, dtype, kind, count, depth):
-    if target.device == "cpu" and (count + len(kind) + target.dtype.itemsize // 2) % 2:
-        pytest.skip("the interpreter is slow: it takes each case in one dtype")
+    turn = SIZES.index((count, depth)) + list(LINEARS).index(kind) + target.dtype.itemsize
+    if target.device == "cpu" and turn % 4:
+        pytest.skip("the interpreter is slow: it takes every fourth case")
     rows = 4112 if target.device == "cuda" else 38 if count == 1 else 80
     x, weight = uneven(target, count, depth), matrix(target, dtype, rows, depth)
     compare_linear(gpu, target, LINEARS[kind], x, weight, rows)

@@ -26,8 +26,8 @@ FORMATS = {
     "fp8": ({"quant_method": "fp8", "activation_scheme": "static"}, (WHOLE, WHOLE), "_scale", torch.float32),
     "modelopt": ({"quant_method": "modelopt", "quant_algo": "FP8"}, (WHOLE, WHOLE), "_scale", torch.float32),
     "fbgemm": ({"quant_method": "fbgemm_fp8"}, (1, WHOLE), "_scale", torch.float32),
-    "compressed": (compressed(strategy="channel", block_structure=None), (1, WHOLE), "_scale", torch.bfloat16),
-    "blocks": ({"quant_method": "fp8", "weight_block_size": [128, 128]}, (128, 128), "_scale_inv", torch.bfloat16),
+    "compressed": (compressed(strategy="channel", block_structure=None), (1, WHOLE), "_scale", torch.bfloat16,),
+    "blocks": ({"quant_method": "fp8", "weight_block_size": [128, 128]}, (128, 128), "_scale_inv", torch.bfloat16,),
     "compressed blocks": (compressed(block_structure=[64, 32]), (64, 32), "_scale", torch.bfloat16),
 }  # fmt: skip
 

@@ -226,7 +226,7 @@ def _attend_splits(
 
 @triton.jit
 def _operand(q, keys):
-    """The queries, in the type of the products. FP8 becomes float16 in one instruction, and bfloat16 slowly."""
+    """The queries, in the products' type. FP8 becomes float16 in one instruction, but bfloat16 slowly."""
     if keys.dtype.element_ty == tl.float8e4nv and q.dtype == tl.bfloat16:
         q = tl.clamp(q.to(tl.float32), -_LARGEST_HALF, _LARGEST_HALF, tl.PropagateNan.ALL).to(tl.float16)
     return q

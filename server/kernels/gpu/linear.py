@@ -53,6 +53,8 @@ def choose_tiles(count: int, rows: int, depth: int, itemsize: int, activated: bo
         return Tiles(1, 4, min(2048, triton.next_power_of_2(depth)), warps=4, stages=1)
     if itemsize > 2 or rows < 24 * card.multiprocessors:  # the latter: too few tiles to occupy the card
         return None
+    if count <= 32 and card.hopper and 32 < rows / card.multiprocessors <= 64:
+        return Tiles(64, 64, 128, warps=4, stages=6)  # tiles of 32 rows would need a second, half-empty wave
     if count <= 16:
         return Tiles(16, 32, 256, warps=4, stages=6 if card.shared_memory >= 160 << 10 else 4)
     # From here cuBLAS reads the weights as fast, and all that is left to save is the activation's kernel.

@@ -74,7 +74,7 @@ def weight_rows(block, WIDTH: tl.constexpr, ROWS: tl.constexpr, GATED: tl.conste
 
 @triton.jit
 def to_float32(w):
-    """The hardware converts integers more slowly than memory delivers them. This adds them to 2^23 instead."""
+    """The hardware converts integers more slowly than memory delivers them, so they are added to 2^23."""
     if w.dtype == tl.int8:
         bits = w.to(tl.uint8, bitcast=True).to(tl.int32) ^ 0x4B000080
         return bits.to(tl.float32, bitcast=True) - (2**23 + 128)
@@ -89,10 +89,10 @@ def multiply(x_rows, live, w_rows, DEPTH: tl.constexpr, BLOCK: tl.constexpr):
     """
     steps = tl.arange(0, BLOCK)[None, :]
     x_tile, w_tile = x_rows[:, None] + steps, w_rows[:, None] + steps
-    # Only the left operand of a matrix instruction can come from registers, where int8 is converted.
-    SWAPPED: tl.constexpr = w_rows.dtype.element_ty == tl.int8
     M: tl.constexpr = x_rows.shape[0]
     N: tl.constexpr = w_rows.shape[0]
+    # int8 is converted in registers, from which the wide matrix instructions take only their left operand.
+    SWAPPED: tl.constexpr = w_rows.dtype.element_ty == tl.int8 and M > 16
     y = tl.zeros((N, M) if SWAPPED else (M, N), tl.float32)
     for start in range(0, DEPTH, BLOCK):
         if DEPTH % BLOCK == 0:
@@ -103,7 +103,7 @@ def multiply(x_rows, live, w_rows, DEPTH: tl.constexpr, BLOCK: tl.constexpr):
         if SWAPPED:
             y = tl.dot(to_float32(w).to(x.dtype), x.T, y, input_precision="tf32x3")
         else:
-            y = tl.dot(x, w.T, y, input_precision="tf32x3")
+            y = tl.dot(x, w.to(x.dtype).T, y, input_precision="tf32x3")
     return y.T if SWAPPED else y
 
 

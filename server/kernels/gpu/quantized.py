@@ -73,11 +73,13 @@ def choose_tiles(count: int, depth: int, itemsize: int) -> Tiles:
         return Tiles(16, 64, 32, warps=4, stages=2)
     if not launch.card().hopper:
         return Tiles(16, 32, 256, warps=4, stages=4) if count <= 16 else Tiles(64, 64, 128, warps=4, stages=4)
+    if itemsize > 1 and count <= 16:
+        return Tiles(16, 32, 256, warps=4, stages=6)
+    if count > 64:
+        return Tiles(128, 64, 128, warps=4, stages=6 if itemsize == 1 else 4)
     if itemsize == 1:  # the wide matrix instructions, which alone multiply FP8 as it is, take 64 tokens
-        return (
-            Tiles(64, 64, 256, warps=4, stages=5) if count <= 64 else Tiles(128, 64, 128, warps=4, stages=6)
-        )
-    return Tiles(16, 32, 256, warps=4, stages=6) if count <= 16 else Tiles(64, 64, 128, warps=4, stages=4)
+        return Tiles(64, 64, 256, warps=4, stages=5)
+    return Tiles(triton.next_power_of_2(count), 64, 256, warps=4, stages=4)
 
 
 def is_worth_widening(matrix: Quantized, count: int) -> bool:
