@@ -34,7 +34,7 @@ VARIANTS = {
 SERVERS = {
     BASE: ["single", "chat", "steady", "long", "prefix", "chat, sampled", "steady, aborts"],
     "traced": ["chat"],
-    "text": ["chat", "steady, a tenth constrained"],
+    "text": ["chat", "steady", "steady, a tenth constrained"],
     "fp8": ["single", "chat", "steady"],
     "int8": ["single", "chat"],
     "fp8-cache": ["chat"],

@@ -8,7 +8,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from .sender import Outcome
+from .sender import Outcome, Trace
 
 Figures = dict[str, Any]
 
@@ -26,7 +26,13 @@ _TOTALS = {
     "messages": "messages",
     "preemptions": "preemptions",
 }
-_LATENCIES = {"ttft": "first token", "tpot": "per output token", "gap": "between messages", "abort": "Abort"}
+_LATENCIES = {
+    "ttft": "first token",
+    "tpot": "per output token",
+    "free_tpot": "  with no constraint",
+    "gap": "between messages",
+    "abort": "Abort",
+}
 _FOOTER = {"aborts": "aborts timed", "client_cpu_share": "busiest sender's cores", "seed": "seed"}
 
 
@@ -34,9 +40,6 @@ def figures(outcomes: list[Outcome], aborts: list[float] | None) -> Figures:
     traces = [trace for outcome in outcomes for trace in outcome.traces]
     wall = max(trace.ended for trace in traces) - min(trace.sent for trace in traces)
     output_tokens = sum(trace.output_tokens for trace in traces)
-    per_token = [
-        (t.arrivals[-1] - t.arrivals[0]) / (t.output_tokens - 1) for t in traces if t.output_tokens > 1
-    ]
     result: Figures = {
         "requests": len(traces),
         "wall_s": wall,
@@ -48,13 +51,19 @@ def figures(outcomes: list[Outcome], aborts: list[float] | None) -> Figures:
         "messages": sum(len(trace.arrivals) for trace in traces),
         "preemptions": sum(trace.preemptions for trace in traces),
         **_percentiles("ttft", [trace.arrivals[0] - trace.sent for trace in traces]),
-        **_percentiles("tpot", per_token),
+        **_percentiles("tpot", _per_token(traces)),
         **_percentiles("gap", np.concatenate([np.diff(trace.arrivals) for trace in traces]).tolist()),
         "client_cpu_share": max(outcome.cpu_seconds for outcome in outcomes) / wall,
     }
+    if any(trace.constrained for trace in traces):
+        result |= _percentiles("free_tpot", _per_token([trace for trace in traces if not trace.constrained]))
     if aborts is not None:
         result |= {"aborts": len(aborts), **_percentiles("abort", aborts)}
     return {key: value and round(value, 3) for key, value in result.items()}
+
+
+def _per_token(traces: list[Trace]) -> list[float]:
+    return [(t.arrivals[-1] - t.arrivals[0]) / (t.output_tokens - 1) for t in traces if t.output_tokens > 1]
 
 
 def _percentiles(name: str, seconds: Sequence[float]) -> dict[str, float | None]:

@@ -44,6 +44,7 @@ class Trace:
     cached_tokens: int
     output_tokens: int
     preemptions: int
+    constrained: bool = False
 
 
 @dataclass(frozen=True)
@@ -148,4 +149,5 @@ class Sender:
             usage.cached_prompt_tokens,
             received,
             usage.preemptions,
+            constrained=due is None,
         )

@@ -63,6 +63,14 @@ def test_figures():
     assert {key: result[key] for key in expected} == expected
 
 
+def test_requests_without_a_constraint_are_also_timed_apart():
+    free = Trace(0.0, array("d", [1, 2]), 2.0, 1, 0, 2, 0)
+    constrained = Trace(0.0, array("d", [1, 4]), 4.0, 1, 0, 2, 0, constrained=True)
+    mixed = figures([Outcome([free, constrained], 0.5)], None)
+    assert (mixed["tpot_p50_ms"], mixed["free_tpot_p50_ms"]) == (2000, 1000)
+    assert "free_tpot_p50_ms" not in figures([Outcome([free], 0.5)], None)
+
+
 def test_arrivals_average_the_rate():
     assert _arrivals(10_000, 50, seed=0)[-1] == pytest.approx(200, rel=0.03)
 

@@ -21,15 +21,16 @@ def compressed(**weights):
     return {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}, "ignore": ["lm_head"]}
 
 
+BF16, F32 = torch.bfloat16, torch.float32
 # The config, the block that shares a scale, and the scales' name and dtype.
 FORMATS = {
-    "fp8": ({"quant_method": "fp8", "activation_scheme": "static"}, (WHOLE, WHOLE), "_scale", torch.float32),
-    "modelopt": ({"quant_method": "modelopt", "quant_algo": "FP8"}, (WHOLE, WHOLE), "_scale", torch.float32),
-    "fbgemm": ({"quant_method": "fbgemm_fp8"}, (1, WHOLE), "_scale", torch.float32),
-    "compressed": (compressed(strategy="channel", block_structure=None), (1, WHOLE), "_scale", torch.bfloat16,),
-    "blocks": ({"quant_method": "fp8", "weight_block_size": [128, 128]}, (128, 128), "_scale_inv", torch.bfloat16,),
-    "compressed blocks": (compressed(block_structure=[64, 32]), (64, 32), "_scale", torch.bfloat16),
-}  # fmt: skip
+    "fp8": ({"quant_method": "fp8", "activation_scheme": "static"}, (WHOLE, WHOLE), "_scale", F32),
+    "modelopt": ({"quant_method": "modelopt", "quant_algo": "FP8"}, (WHOLE, WHOLE), "_scale", F32),
+    "fbgemm": ({"quant_method": "fbgemm_fp8"}, (1, WHOLE), "_scale", F32),
+    "compressed": (compressed(strategy="channel", block_structure=None), (1, WHOLE), "_scale", BF16),
+    "blocks": ({"quant_method": "fp8", "weight_block_size": [128, 128]}, (128, 128), "_scale_inv", BF16),
+    "compressed blocks": (compressed(block_structure=[64, 32]), (64, 32), "_scale", BF16),
+}
 
 
 def save(kind, folder, then=dict):

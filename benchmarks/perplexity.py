@@ -1,0 +1,52 @@
+"""Measures what eight bits cost a model's perplexity: `python -m benchmarks.perplexity [--text FILE]`.
+
+A real server scores the text's first windows on the CPU, in float32, so that only quantization rounds.
+"""
+
+import argparse
+import math
+from pathlib import Path
+from pydoc_data.topics import topics
+from statistics import fmean
+
+from slotline.client import Client
+from slotline.server.settings import Settings
+
+from tests.serving import serve_process
+
+WINDOW = 1024
+FLAGS = ("", "--quantize int8", "--quantize fp8", "--kv-dtype fp8", "--quantize fp8 --kv-dtype fp8")
+
+
+def perplexity(model: str, flags: str, text: str, windows: int) -> float:
+    sizes = ("--kv-slots", 2 * WINDOW, "--step-tokens", WINDOW)
+    with (
+        serve_process(model, "--device", "cpu", "--dtype", "float32", *sizes, *flags.split()) as server,
+        Client(server.target) as client,
+    ):
+        ids = client.tokenize(text[: windows * WINDOW * 16]).token_ids
+        if len(ids) < windows * WINDOW:
+            raise SystemExit(f"The text has {len(ids):,} tokens, too few for {windows} windows of {WINDOW:,}")
+        scored = [
+            client.generate(ids[at : at + WINDOW], max_new_tokens=0, prompt_logprobs=True)
+            for at in range(0, windows * WINDOW, WINDOW)
+        ]
+    return math.exp(-fmean(token.logprob for window in scored for token in window.prompt_logprobs))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=Settings.model)
+    parser.add_argument("--text", type=Path, help="default: the language reference that ships with Python")
+    parser.add_argument("--windows", type=int, default=16, help=f"of {WINDOW:,} tokens each")
+    options = parser.parse_args()
+    text = options.text.read_text("utf-8-sig") if options.text else "\n".join(topics.values())
+    print("| Flags | Perplexity | Change |\n|---|--:|--:|")
+    found: list[float] = []
+    for flags in FLAGS:
+        found.append(perplexity(options.model, flags, text, options.windows))
+        print(f"| {flags or 'none'} | {found[-1]:.3f} | {found[-1] / found[0] - 1:+.2%} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
