@@ -1,7 +1,9 @@
 """The kernels in plain torch: the CPU path, and the oracle for the Triton ones."""
 
 from .attention import attend, pack_spans, packed_spans_limit, plan_attention
-from .layers import feed, linear, mix_experts, norm, prepare, rotate_and_store
+from .layers import feed, linear, mix_experts, norm
+from .products import prepare
+from .rotary import rotate_and_store
 from .sampling import sample
 
 __all__ = [

@@ -1,15 +1,15 @@
 """Twins of the kernels that work on each token by itself."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ..interface import Activation, Experts, Norm, RowState
-from ..quantized import FP8, LARGEST, Matrix, Quantized
-from .quantized import quantized_product
+from ..quantized import Matrix
+from .products import product
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
@@ -25,23 +25,30 @@ def feed(inputs: Tensor, rows: RowState) -> Tensor:
     return torch.where(tokens < 0, rows.last_tokens[row], tokens)
 
 
-def _normalize(x: Tensor, norm: Norm) -> Tensor:
-    wide = x.float()
+def normalize(x: Tensor, norm: Norm) -> Tensor:
+    width = x.shape[-1]
+    if x.numel() == width and not norm.centered and norm.bias is None and norm.weight.dtype == x.dtype:
+        # One token's scale is a number, which leaves one product, computed in float32 and rounded once.
+        length = torch.linalg.vector_norm(x, dtype=torch.float32).item()
+        return torch.addcmul(_zero(x.dtype), x, norm.weight, value=(length**2 / width + norm.eps) ** -0.5)
+    wide = x.to(torch.float32, copy=True)
     if norm.centered:
-        wide = wide - wide.mean(-1, keepdim=True)
-    wide = F.rms_norm(wide, wide.shape[-1:], eps=norm.eps).mul_(norm.weight)
+        wide -= wide.mean(-1, keepdim=True)
+    scale = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_().div_(width).add_(norm.eps).rsqrt_()
+    wide.mul_(scale).mul_(norm.weight)
     if norm.bias is not None:
         wide += norm.bias
     return wide.to(x.dtype)
 
 
+@cache
+def _zero(dtype: torch.dtype) -> Tensor:
+    return torch.zeros((), dtype=dtype)
+
+
 def norm(x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
-    y = _normalize(x, norm)
+    y = normalize(x, norm)
     return y if residual is None else residual.add_(y)
-
-
-def prepare(weight: Tensor) -> Tensor:
-    return weight
 
 
 def linear(
@@ -55,8 +62,7 @@ def linear(
     residual: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    x = x if norm is None else _normalize(x, norm)
-    y = quantized_product(x, weight, bias) if isinstance(weight, Quantized) else F.linear(x, weight, bias)
+    y = product(x if norm is None else normalize(x, norm), weight, bias)
     if out is not None:
         return out.copy_(y)
     if activation is None:
@@ -65,30 +71,6 @@ def linear(
         return _ACTIVATIONS[activation](y)
     gate, up = y.chunk(2, dim=-1)
     return _ACTIVATIONS[activation](gate).mul_(up)
-
-
-def rotate_and_store(
-    qkv: Tensor,
-    cache: Tensor,
-    positions: Tensor,
-    slots: Tensor,
-    rotary: Tensor | None = None,
-    head_norms: tuple[Norm, Norm] | None = None,
-) -> Tensor:
-    _, _, kv_heads, size = cache.shape
-    heads = qkv.view(len(qkv), -1, size)  # [T, H + 2G, D], changed in place
-    queries = heads[:, : -2 * kv_heads]
-    if head_norms is not None:
-        for part, head_norm in zip((queries, heads[:, -2 * kv_heads : -kv_heads]), head_norms, strict=True):
-            part.copy_(_normalize(part, head_norm))
-    if rotary is not None:
-        cos, sin = rotary.index_select(0, positions).unsqueeze(1).chunk(2, dim=-1)
-        turned = heads[:, :-kv_heads, : rotary.shape[1]]
-        a, b = turned.chunk(2, dim=-1)
-        turned.copy_(torch.cat((a * cos - b * sin, b * cos + a * sin), dim=-1))
-    stored = heads[:, -2 * kv_heads :].unflatten(1, (2, kv_heads)).transpose(0, 1)
-    cache[:, slots] = stored.clamp(-LARGEST[FP8], LARGEST[FP8]).to(FP8) if cache.dtype == FP8 else stored
-    return queries
 
 
 def mix_experts(x: Tensor, router_logits: Tensor, experts: Experts, residual: Tensor) -> Tensor:

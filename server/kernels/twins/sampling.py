@@ -27,12 +27,12 @@ def sample(logits: Tensor, draws: Tensor, rows: RowState) -> Tensor:
     if (warm := np.flatnonzero(fields["temperature"])).size:
         scores[warm] = _truncate(scores[warm], fields[warm]) + _gumbel(fields[warm], scores.shape[1])
 
-    best, tokens = scores.max(-1)
-    usable = best.isfinite()
-    tokens = (tokens * usable).int()
-    rows.last_tokens[row] = tokens
-    rows.history[row[shaped], tokens[shaped]] += GENERATED
-    return torch.where(usable, tokens, -1)
+    tokens = scores.numpy().argmax(-1).astype(np.int32)  # a NaN counts as the best
+    usable = np.isfinite(scores.numpy()[np.arange(len(tokens)), tokens])
+    tokens *= usable
+    rows.last_tokens.numpy()[fields["row"]] = tokens
+    rows.history.numpy()[fields["row"][shaped], tokens[shaped]] += GENERATED
+    return torch.from_numpy(np.where(usable, tokens, -1))
 
 
 def _column(fields: Draws, name: str) -> Tensor:
