@@ -26,6 +26,13 @@ class CallError(Exception):
         self.retry_after = retry_after  # seconds
 
 
+class ContextLengthError(CallError):
+    """The prompt and the answer asked for do not fit. OpenAI's API has a code of its own for this."""
+
+    def __init__(self, field: str, problem: str) -> None:
+        super().__init__(Code.INVALID_ARGUMENT, f"{field} {problem}", field)
+
+
 def invalid(field: str, problem: str) -> CallError:
     return CallError(Code.INVALID_ARGUMENT, f"{field} {problem}", field)
 

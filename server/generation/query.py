@@ -8,6 +8,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+# Carries a request's id in both directions, on gRPC and on HTTP, where a proxy can route by it.
+ID_HEADER = "slotline-request-id"
+
 
 @dataclass(slots=True)
 class Text:

@@ -6,7 +6,7 @@ from ..engine.options import EngineInfo
 from ..engine.request import Request
 from . import limits, sampling
 from .constraints import grammars
-from .errors import CallError, Code, invalid, quote
+from .errors import CallError, Code, ContextLengthError, invalid, quote
 from .model import ServedModel
 from .query import Chat, Query, Text, Tokens
 
@@ -81,7 +81,7 @@ def _fit_context(field: str, length: int, max_new_tokens: int | None, info: Engi
     if max_new_tokens < 0:
         raise invalid("max_new_tokens", "must be 0 or more")
     if max_new_tokens > room:
-        raise invalid(
+        raise ContextLengthError(
             field,
             f"has {length} tokens, which with {max_new_tokens} new makes {length + max_new_tokens}; "
             f"the context length is {info.context_length}: "

@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 from ..generation import limits
 from ..generation.errors import CallError, server_fault, unauthenticated
 from ..generation.generator import Generator
-from ..generation.query import Query
+from ..generation.query import ID_HEADER, Query
 from ..security import Security
 from ..telemetry.record import Record
 from . import bodies, statuses
@@ -21,8 +21,6 @@ from .api import Api
 from .reply import Reply
 
 log = logging.getLogger(__name__)
-
-_ID_HEADER = "slotline-request-id"
 
 
 class Endpoint:
@@ -67,7 +65,7 @@ class Endpoint:
             watching.cancel()
 
     async def _answer(self, body: Api, headers: Mapping[str, str], reply: Reply, record: Record) -> None:
-        record.request_id = request_id = limits.choose_request_id(headers.get(_ID_HEADER, ""))
+        record.request_id = request_id = limits.choose_request_id(headers.get(ID_HEADER, ""))
         model = self._generator.loaded_model()
         # Every call is accepted before a byte is sent. Leaving the block frees the slots of them all.
         async with AsyncExitStack() as stack:
@@ -75,7 +73,7 @@ class Endpoint:
                 await stack.enter_async_context(self._generator.generate(query, body.streams, record))
                 for query in _identified(body.queries(model), request_id)
             ]
-            reply.headers = {_ID_HEADER: request_id, "x-request-id": request_id}
+            reply.headers = {ID_HEADER: request_id, "x-request-id": request_id}
             await body.answer(calls, model, request_id, reply)
 
     async def _refuse(self, error: CallError, reply: Reply, record: Record) -> None:

@@ -12,7 +12,7 @@ from ..generation.call import Call
 from ..generation.detokenizer import Detokenizer
 from ..generation.errors import CallError, invalid
 from ..generation.model import ServedModel
-from ..generation.query import JsonSchema, Query, Regex
+from ..generation.query import ID_HEADER, JsonSchema, Query, Regex
 from .api import FINISH_REASONS, Api, finite
 from .bodies import Integer, OneOrMany, Unsupported
 from .options import Options, Prompt, seed_of
@@ -77,7 +77,7 @@ class Generate(Api):
         r"^(sampling|stopping)\.|^(?=best_of|cache_salt|keep_last)": "parameters.",
         r"constraint\.regex": "parameters.regular_constraint",
         r"constraint\.json_schema": "parameters.guided_json",
-        r"^request_id": "slotline-request-id",
+        r"^request_id": ID_HEADER,
         r"keep_last_prompt_tokens": "truncate_prompt_tokens",
     }
 

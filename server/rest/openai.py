@@ -12,7 +12,7 @@ from pydantic_core import to_json
 from ..generation.call import Call
 from ..generation.errors import invalid
 from ..generation.model import ServedModel
-from ..generation.query import Chat, JsonSchema, Query, Text, Tokens
+from ..generation.query import ID_HEADER, Chat, JsonSchema, Query, Text, Tokens
 from .api import Api
 from .bodies import Fields, Integer, OneOrMany
 from .options import Options
@@ -51,7 +51,7 @@ class Completion(Options, Api):
         r"^stopping\.": "",
         r"max_new_tokens": "max_tokens",
         r"constraint\.json_schema": "response_format",
-        r"^request_id": "slotline-request-id",
+        r"^request_id": ID_HEADER,
         r"keep_last_prompt_tokens": "truncate_prompt_tokens",
     }
     id_prefix: ClassVar[str]

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ..generation.errors import CallError, Code
+from ..generation.errors import CallError, Code, ContextLengthError
 
 _STATUSES = {
     Code.INVALID_ARGUMENT: 400,
@@ -58,6 +58,6 @@ def _code(error: CallError) -> str:
         return "invalid_api_key"
     if error.code is Code.NOT_FOUND and error.field == "model":
         return "model_not_found"
-    if "; the context length is " in str(error):
+    if isinstance(error, ContextLengthError):
         return "context_length_exceeded"
     return error.code.name.lower()

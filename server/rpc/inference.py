@@ -11,13 +11,13 @@ from slotline.v1 import inference_pb2 as pb
 
 from ..generation.call import Call
 from ..generation.generator import Generator
+from ..generation.query import ID_HEADER
 from .calls import Calls
 from .requests import read_query
 from .responses import write_delta, write_health
 from .statuses import Context
 
 NAME = "slotline.v1.InferenceService"
-_ID_HEADER = "slotline-request-id"
 
 
 class InferenceService:
@@ -55,8 +55,8 @@ class InferenceService:
         async with self._calls.answer(method, context) as (record, headers):
             record.generates = True
             query = read_query(request)
-            query.request_id = query.request_id or headers.get(_ID_HEADER, "")
+            query.request_id = query.request_id or headers.get(ID_HEADER, "")
             async with self._generator.generate(query, stream, record) as call:
                 if call.request is not None:  # Any earlier, a header would keep a proxy from retrying.
-                    await context.send_initial_metadata(((_ID_HEADER, call.id),))
+                    await context.send_initial_metadata(((ID_HEADER, call.id),))
                 yield call
