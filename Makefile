@@ -19,7 +19,7 @@ PROTOC = PATH="$(SCRIPTS):$$PATH" $(PYTHON) -m grpc_tools.protoc -I proto $(PROT
 
 NODE_MODULES := $(addsuffix /node_modules/.package-lock.json,examples/node tests/interop)
 
-.PHONY: help install run test test-interop test-gpu soak bench lint stubs build/path
+.PHONY: help install run test test-interop test-gpu soak bench bench-cpu lint stubs build/path
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /make \1: /p' Makefile
@@ -46,6 +46,9 @@ soak: $(READY) ## Put a server through 20,000 rough calls: [ARGS="--rounds N --s
 
 bench: $(READY) ## Measure the table of docs/performance.md on a GPU
 	$(PYTHON) -m benchmarks.table $(ARGS)
+
+bench-cpu: $(READY) ## Measure the CPU figures of docs/performance.md, beside transformers: [ARGS="PART ..."]
+	$(PYTHON) -m benchmarks.cpu $(ARGS)
 
 lint: $(READY) ## Check style, types, the contract, its stubs and the import direction
 	$(PYTHON) -m ruff check .

@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..interface import Heads, Ints, Scoring, Spans
@@ -16,31 +17,44 @@ from .dot_product import dot_product_attention
 class Group:
     """B spans of Q queries each, padded to K keys. What its layers have in common is computed once."""
 
+    heads: Heads
     tokens: Tensor  # [B * Q]
     slots: Tensor  # [B * K]
     first_slot: int | None  # if the slots are consecutive, so that they can be read where they lie
     positions: Ints  # [B, Q]
     keys: Ints  # [B, K]: their positions
     last_keys: Ints  # [B, Q]: the last position that each query sees
-    _masks: dict[tuple[int, int, torch.dtype], Tensor | None] = field(default_factory=dict)
+    _masks: dict[tuple[int, torch.dtype], Tensor | None] = field(default_factory=dict)
 
     @cached_property
     def distances(self) -> Tensor:
         """[B, 1, Q, K]: key position - query position."""
         return torch.from_numpy(self.keys[:, None, None, :] - self.positions[:, None, :, None])
 
-    def mask(self, window: int, repeats: int, dtype: torch.dtype) -> Tensor | None:
-        """[B, 1, repeats * Q, K], to add to the scores: -inf hides a key. None if all are visible."""
-        if (window, repeats, dtype) not in self._masks:
+    @cached_property
+    def places(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Rows of keys or values [S * G, D]: [B * G * K] by key head, [B * H * K] by query head, and the
+        [B * H] offsets at which each query head's begin.
+        """
+        batch, length = self.keys.shape
+        places = (
+            self.slots.view(batch, 1, length).long() * self.heads.kv + torch.arange(self.heads.kv)[:, None]
+        )
+        repeated = places.repeat_interleave(self.heads.query // self.heads.kv, dim=1).view(-1)
+        return places.view(-1), repeated, torch.arange(0, len(repeated), length)
+
+    def mask(self, window: int, dtype: torch.dtype) -> Tensor | None:
+        """[B, 1, R * Q, K], to add to the scores: -inf hides a key. None if all are visible."""
+        if (window, dtype) not in self._masks:
             hidden = self.keys[:, None, :] > self.last_keys[:, :, None]
             if window:
                 hidden |= self.keys[:, None, :] <= self.positions[:, :, None] - window
             mask = None
             if hidden.any():
                 mask = torch.where(torch.from_numpy(hidden), -torch.inf, 0).to(dtype)
-                mask = mask[:, None].repeat(1, 1, repeats, 1)
-            self._masks[window, repeats, dtype] = mask
-        return self._masks[window, repeats, dtype]
+                mask = mask[:, None].repeat(1, 1, self.heads.query // self.heads.kv, 1)
+            self._masks[window, dtype] = mask
+        return self._masks[window, dtype]
 
 
 def pack_spans(spans: Spans, heads: Heads, size: int) -> Ints:
@@ -75,6 +89,7 @@ def plan_attention(
         own = positions.numpy()[tokens]
         groups.append(
             Group(
+                heads=heads,
                 tokens=torch.from_numpy(tokens.ravel()),
                 slots=torch.from_numpy(slots),
                 first_slot=int(slots[0]) if (np.diff(slots) == 1).all() else None,
@@ -108,15 +123,27 @@ def _attend_group(queries: Tensor, cache: Tensor, group: Group, scoring: Scoring
     if count > 1:
         queries = queries.view(batch, count, heads, size).transpose(1, 2)
     q = queries.reshape(batch, kv_heads, repeats * count, size)
-    k, v = _keys_and_values(cache, group, q.dtype)
-    mask = group.mask(scoring.window, repeats, q.dtype)
-    if scoring.softcap or scoring.slopes is not None or scoring.distance_bias is not None:
-        mixed = _attend_explicitly(q, k, v, group.distances, mask, scoring)
+    if count == 1 and group.first_slot is None and cache.dtype == q.dtype:
+        mixed = _attend_scattered(q, cache, group, scoring)
     else:
-        mixed = dot_product_attention(q, k, v, mask, scoring.scale)
+        k, v = _keys_and_values(cache, group, q.dtype)
+        if scoring.softcap or scoring.slopes is not None or scoring.distance_bias is not None:
+            mixed = (_weights(q, k, group, scoring) @ v.float()).to(q.dtype)
+        else:
+            mixed = dot_product_attention(q, k, v, group.mask(scoring.window, q.dtype), scoring.scale)
     if count > 1:
         mixed = mixed.unflatten(2, (repeats, count)).permute(0, 3, 1, 2, 4)
     return mixed.reshape(batch * count, heads * size)
+
+
+def _attend_scattered(q: Tensor, cache: Tensor, group: Group, scoring: Scoring) -> Tensor:
+    """With one token a span, gathering values costs more than using them, so they are summed where they lie."""
+    batch, kv_heads, _, size = q.shape
+    keys, values = cache.view(2, -1, size).unbind()
+    gathered, bags, starts = group.places
+    k = keys.index_select(0, gathered).view(batch, kv_heads, -1, size)
+    weights = _weights(q, k, group, scoring).to(q.dtype).view(-1)
+    return F.embedding_bag(bags, values, starts, mode="sum", per_sample_weights=weights)
 
 
 def _keys_and_values(cache: Tensor, group: Group, dtype: torch.dtype) -> tuple[Tensor, ...]:
@@ -133,18 +160,19 @@ def _keys_and_values(cache: Tensor, group: Group, dtype: torch.dtype) -> tuple[T
     return cache.as_strided(shape, strides, start), cache.as_strided(shape, strides, start + half)
 
 
-def _attend_explicitly(
-    q: Tensor, k: Tensor, v: Tensor, distances: Tensor, mask: Tensor | None, scoring: Scoring
-) -> Tensor:
-    scores = (q.float() @ k.float().mT).mul_(scoring.scale)  # [B, G, R * Q, K]
+def _weights(q: Tensor, k: Tensor, group: Group, scoring: Scoring) -> Tensor:
+    """[B, G, R * Q, K] float32: each key's share in each query's result."""
+    scores = (q.float() @ k.float().mT).mul_(scoring.scale)
     if scoring.softcap:
         scores.div_(scoring.softcap).tanh_().mul_(scoring.softcap)
-    by_head = scores.view(len(scores), -1, *distances.shape[2:])  # [B, H, Q, K]
+    by_head = scores.view(len(scores), group.heads.query, -1, scores.shape[3])  # [B, H, Q, K]
     if scoring.slopes is not None:
-        by_head += scoring.slopes[:, None, None] * distances
+        by_head += scoring.slopes[:, None, None] * group.distances
     if scoring.distance_bias is not None:
         reach = scoring.distance_bias.shape[1] // 2
-        by_head += scoring.distance_bias[:, distances[:, 0].clamp(-reach, reach) + reach].transpose(0, 1)
-    if mask is not None:
+        by_head += scoring.distance_bias[:, group.distances[:, 0].clamp(-reach, reach) + reach].transpose(
+            0, 1
+        )
+    if (mask := group.mask(scoring.window, torch.float32)) is not None:
         scores += mask
-    return (scores.softmax(-1) @ v.float()).to(q.dtype)
+    return scores.softmax(-1)

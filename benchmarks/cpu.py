@@ -1,0 +1,196 @@
+"""Measures the CPU figures of docs/performance.md: `make bench-cpu [ARGS="PART ..."]`.
+
+Slotline is a real `slotline serve` on a loopback port, streaming over gRPC. transformers runs `generate` in
+this process, on the same prompts. The two take turns, and every figure is a median unless it says otherwise.
+"""
+
+import argparse
+import random
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager
+from statistics import median
+from typing import Any
+
+import psutil
+import torch
+import transformers
+from slotline.server.settings import Settings
+
+from tests.serving import SMOL, ServerProcess, serve_process
+
+Prompts = list[list[int]]
+Row = tuple[str, str]
+
+PROMPT, ANSWER, LONG_PROMPT = 128, 64, 5120
+_SETTLE_SECONDS = 0.2  # for the other side's threads to stop spinning
+_chance = random.Random(0)
+
+
+def prompts(count: int, length: int) -> Prompts:
+    """New ones each time, so that none finds a cached prefix."""
+    return [[_chance.randrange(100, 40_000) for _ in range(length)] for _ in range(count)]
+
+
+def serve(model: str, *flags: object, **environment: str) -> AbstractContextManager[ServerProcess]:
+    # On a CPU with AVX-512 BF16 and no GPU, these two flags are the defaults.
+    return serve_process(model, "--device", "cpu", "--dtype", "bfloat16", *flags, env=environment)
+
+
+def start(server: ServerProcess, prompt: list[int], new_tokens: int, request_id: str = "") -> Any:
+    return server.stream(
+        request_id=request_id,
+        tokens={"ids": prompt},
+        max_new_tokens=new_tokens,
+        sampling={"temperature": 0},
+        stopping={"ignore_eos": True},
+    )
+
+
+def stream_all(server: ServerProcess, batch: Prompts, new_tokens: int) -> None:
+    calls = [start(server, prompt, new_tokens) for prompt in batch]
+    with ThreadPoolExecutor(len(calls)) as readers:
+        counts = readers.map(lambda call: sum(len(message.token_ids) for message in call), calls)
+        assert list(counts) == [new_tokens] * len(batch)
+
+
+def seconds(work: Callable[..., object], *arguments: object) -> float:
+    time.sleep(_SETTLE_SECONDS)
+    began = time.perf_counter()
+    work(*arguments)
+    return time.perf_counter() - began
+
+
+@contextmanager
+def both_sides() -> Iterator[Callable[[int, int, int, int], tuple[float, float, list[float]]]]:
+    model: Any = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.bfloat16)
+
+    @torch.inference_mode()
+    def generate(batch: Prompts, new_tokens: int) -> None:
+        ids = torch.tensor(batch)
+        options = {"max_new_tokens": new_tokens, "do_sample": False, "eos_token_id": None}
+        output = model.generate(ids, attention_mask=torch.ones_like(ids), **options)
+        assert output.shape[1] == ids.shape[1] + new_tokens
+
+    def race(streams: int, length: int, new_tokens: int, rounds: int) -> tuple[float, float, list[float]]:
+        """Slotline's seconds, transformers' seconds, and each round's ratio of the first to the second."""
+        warm_up = prompts(streams, PROMPT)
+        stream_all(server, warm_up, 4)
+        generate(warm_up, 4)
+        ours, theirs = [], []
+        for _ in range(rounds):
+            batch = prompts(streams, length)
+            ours.append(seconds(stream_all, server, batch, new_tokens))
+            theirs.append(seconds(generate, batch, new_tokens))
+        return median(ours), median(theirs), [a / b for a, b in zip(ours, theirs, strict=True)]
+
+    with serve(SMOL) as server:
+        yield race
+
+
+def spread(ratios: list[float]) -> str:
+    return f"{median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+
+
+def throughput() -> Iterator[Row]:
+    with both_sides() as race:
+        for streams, rounds in ((1, 7), (16, 3)):
+            ours, theirs, ratios = race(streams, PROMPT, ANSWER, rounds)
+            tokens, speedups = streams * ANSWER, [1 / ratio for ratio in ratios]
+            yield (
+                f"Output tokens a second, {streams} at once",
+                f"{tokens / ours:.1f}; transformers {tokens / theirs:.1f}; {spread(speedups)}",
+            )
+
+
+def first_token() -> Iterator[Row]:
+    with both_sides() as race:
+        ours, theirs, ratios = race(1, LONG_PROMPT, 1, 3)
+    yield (
+        f"Time to first token, {LONG_PROMPT:,} in",
+        f"{ours:.1f} s; transformers {theirs:.1f} s; {spread(ratios)}",
+    )
+
+
+def memory() -> Iterator[Row]:
+    for name, flags in (("a small pool", ("--kv-slots", 4096)), ("the default pool", ())):
+        with serve(SMOL, *flags) as server:
+            process = psutil.Process(server.process.pid)
+            idle = process.memory_info().rss >> 20
+            stream_all(server, prompts(16, PROMPT), ANSWER)
+            used, slots = process.memory_info().rss >> 20, server.health().load.total_kv_slots
+        yield (
+            f"Resident memory, {name} of {slots:,} slots",
+            f"{idle} MiB idle; {used} MiB after using {16 * (PROMPT + ANSWER):,}",
+        )
+
+
+def aborts() -> Iterator[Row]:
+    def abort_soon(server: ServerProcess, call: Any) -> float:
+        call.initial_metadata()
+        time.sleep(_chance.uniform(0.2, 0.6))
+        began = time.perf_counter()
+        server.abort("victim")
+        waited = time.perf_counter() - began
+        list(call)
+        return waited
+
+    for model in (SMOL, Settings.model):
+        with serve(model) as server:
+            # Each try resumes from the prefix that the last one left, so they cover the whole prompt.
+            prompt, waits = prompts(1, LONG_PROMPT)[0], []
+            while server.health().load.cached_kv_slots < LONG_PROMPT:
+                waits.append(abort_soon(server, start(server, prompt, 1000, "victim")))
+        yield (
+            f"Abort within a prompt of {LONG_PROMPT:,}, {model.partition('/')[2]}",
+            f"{median(waits) * 1000:.0f} ms; the slowest of {len(waits)}, {max(waits) * 1000:.0f} ms",
+        )
+
+
+@contextmanager
+def busy_neighbour() -> Iterator[None]:
+    process = subprocess.Popen([sys.executable, "-c", "while True: pass"])
+    try:
+        yield
+    finally:
+        process.kill()
+        process.wait()
+
+
+def contention() -> Iterator[Row]:
+    def token_ms(server: ServerProcess) -> str:
+        arrivals = [time.perf_counter() for _ in start(server, prompts(1, 8)[0], 16)]
+        return f"{(arrivals[-1] - arrivals[0]) / 15 * 1000:.0f} ms"
+
+    for name, environment in (("Slotline's spin", {}), ("OpenMP's own spin", {"GOMP_SPINCOUNT": "300000"})):
+        with serve(Settings.model, **environment) as server:
+            alone = token_ms(server)
+            with busy_neighbour():
+                shared = token_ms(server)
+        yield f"A token of the default model, {name}", f"{alone} alone; {shared} beside a busy process"
+
+
+PARTS = {part.__name__: part for part in (throughput, first_token, memory, aborts, contention)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"default: {' '.join(PARTS)}")
+    names = parser.parse_args().parts or list(PARTS)
+    if unknown := set(names) - set(PARTS):
+        parser.error(f"no such part: {', '.join(unknown)}")
+    transformers.logging.disable_progress_bar()
+    print(
+        f"{torch.get_num_threads()} cores, torch {torch.__version__}, transformers {transformers.__version__}"
+    )
+    print("\n| What | Figures |\n|---|---|")
+    for name in names:
+        for row in PARTS[name]():
+            print("|", " | ".join(row), "|", flush=True)
+
+
+if __name__ == "__main__":
+    main()
