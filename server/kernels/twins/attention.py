@@ -137,7 +137,7 @@ def _attend_group(queries: Tensor, cache: Tensor, group: Group, scoring: Scoring
 
 
 def _attend_scattered(q: Tensor, cache: Tensor, group: Group, scoring: Scoring) -> Tensor:
-    """With one token a span, gathering values costs more than using them, so they are summed where they lie."""
+    """With one token a span, gathering values costs more than using them, so they are summed in place."""
     batch, kv_heads, _, size = q.shape
     keys, values = cache.view(2, -1, size).unbind()
     gathered, bags, starts = group.places
