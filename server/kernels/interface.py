@@ -120,7 +120,7 @@ class Kernels(Protocol):
     def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
         """Returns norm(x), or adds it to `residual` in place and returns that. x is [T, width]."""
 
-    def prepare(self, weight: Tensor) -> Tensor:
+    def prepare(self, weight: Tensor) -> Any:
         """A weight [N, K] in the form that `linear` reads fastest, and that nothing else may read."""
 
     def linear(

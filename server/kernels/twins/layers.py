@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..interface import Activation, Experts, Norm, RowState
 from ..quantized import Matrix
-from .products import product
+from .products import Packed, product
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
@@ -53,7 +53,7 @@ def norm(x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
 
 def linear(
     x: Tensor,
-    weight: Matrix,
+    weight: Matrix | Packed,
     bias: Tensor | None = None,
     *,
     norm: Norm | None = None,

@@ -1,5 +1,6 @@
 """Matrix products, and the form of a weight that a CPU multiplies fastest."""
 
+from dataclasses import dataclass
 from functools import cache
 
 import torch
@@ -10,19 +11,39 @@ from ..quantized import Matrix, Quantized
 from .quantized import quantized_product
 
 _USUAL_TOKENS = 16  # a hint for the layout, which then serves any number
+_SMALL_BYTES = 4 << 20  # for one token, a call to oneDNN costs about as much as reading a quarter of this
 
 
-def prepare(weight: Tensor) -> Tensor:
-    """Given a plain matrix, oneDNN rearranges it in every call. This does that once."""
+@dataclass(frozen=True, slots=True)
+class Packed:
+    """Given a plain matrix, oneDNN rearranges it in every call. This one has been rearranged already."""
+
+    blocks: Tensor
+    transposed: Tensor | None  # [K, N]: a small matrix is also kept plain, for single tokens
+
+
+def prepare(weight: Tensor) -> Tensor | Packed:
     if weight.is_cpu and weight.dtype == torch.bfloat16 and _can_pack():
-        return _pack(weight)
+        return Packed(_pack(weight), weight.T if weight.nbytes <= _SMALL_BYTES else None)
     return weight
 
 
-def product(x: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
-    if isinstance(weight, Quantized):
-        return quantized_product(x, weight, bias)
-    return _packed_product(x, weight, bias) if weight.is_mkldnn else F.linear(x, weight, bias)
+def product(x: Tensor, weight: Matrix | Packed, bias: Tensor | None) -> Tensor:
+    if isinstance(weight, Packed):
+        if weight.transposed is None or x.shape[0] > 1:
+            return _packed_product(x, weight.blocks, bias)
+        y = _without_onednn(x, weight.transposed)
+        return y if bias is None else y.add_(bias)
+    return quantized_product(x, weight, bias) if isinstance(weight, Quantized) else F.linear(x, weight, bias)
+
+
+def _without_onednn(x: Tensor, transposed: Tensor) -> Tensor:
+    """Only this switch leads to torch's own matrix-vector kernel."""
+    torch._C._set_mkldnn_enabled(False)
+    try:
+        return torch.mm(x, transposed)
+    finally:
+        torch._C._set_mkldnn_enabled(True)
 
 
 def _pack(weight: Tensor) -> Tensor:
