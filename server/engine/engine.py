@@ -34,6 +34,7 @@ class Engine:
         self._stopping = False
         self._steps: deque[Step] = deque()  # planned and not yet committed, oldest first
         self._launches: deque[Launch] = deque()  # of those steps that have been launched in full
+        runner.while_computing(partial(self._read_inbox, timeout=0))
 
     def start(self, deliver: Callable[[Report], None]) -> None:
         self._deliver = deliver
@@ -92,7 +93,6 @@ class Engine:
         self._steps.append(step)
         if not self._runner.asynchronous:
             self._report()
-        began = time.monotonic()
         try:
             launch = self._runner.forward(step)
         except Exception as error:
@@ -109,8 +109,6 @@ class Engine:
             self._finish_until(0)
             self._recover(error)
             return
-        if not self._runner.asynchronous:
-            self._scheduler.record_time(time.monotonic() - began)
         self._launches.append(launch)
         self._finish_until(1 if self._runner.asynchronous else 0)
 

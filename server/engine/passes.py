@@ -23,6 +23,7 @@ class Passes:
         self.kernels = kernels
         self.rows = rows
         self.device = rows.device
+        self.between_layers: Callable[[], None] = lambda: None
         self._kv_dtype = kv_dtype
         self.hidden = torch.zeros(
             step_tokens, model.dimensions.hidden_size, dtype=model.dtype, device=self.device
@@ -99,7 +100,7 @@ class Passes:
             self.kernels.plan_attention(words[4 * size + i * limit :], state.table, inputs[1], self._heads, c)
             for i, c in enumerate(causal)
         ]
-        return Batch(tokens, inputs[1], inputs[2], *plans)
+        return Batch(tokens, inputs[1], inputs[2], *plans, pause=self.between_layers)
 
     def _run_decoder(self, words: Tensor, size: int) -> None:
         batch = self._unpack(words, size, causal=[True] if self._encoder is None else [True, False])

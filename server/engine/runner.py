@@ -1,6 +1,6 @@
 """Runs steps on the device: the model's pass, then sampling and scoring. Launching one never waits for it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 
@@ -58,6 +58,14 @@ class Runner:
         """An NVTX range, for profilers."""
         return torch.cuda.nvtx.range(name) if self.asynchronous else nullcontext()
 
+    def while_computing(self, listen: Callable[[], None]) -> None:
+        """A CPU's step keeps this thread busy, so it calls `listen` between layers, which may end sequences.
+
+        By then, all that the step needs of their rows and slots has been copied.
+        """
+        if not self.asynchronous:
+            self._passes.between_layers = listen
+
     def recover(self, error: Exception) -> None:
         self._passes.recover(error)
 
@@ -65,13 +73,13 @@ class Runner:
         with self.phase("forward"):
             if admitted := [chunk.sequence for chunk in step.admitted]:
                 self._rows.admit(admitted)
-                if self._passes.has_encoder:
-                    layout = lay_out_encoder(admitted)
-                    self._passes.encode(layout.inputs, layout.spans)
             layout = lay_out_decoder(step.decodes, step.chunks)
             prefixes = [(s.row, np.array(s.slots[:end])) for s, _, end in step.admitted if end]
             self._passes.load(prefixes, layout.inputs, layout.spans)
             sampled, constrained = self._load_draws(step, layout)
+            if admitted and self._passes.has_encoder:
+                prompts = lay_out_encoder(admitted)
+                self._passes.encode(prompts.inputs, prompts.spans)
             self._passes.run()
             return Launch(sampled, constrained, step.scored, self._score_prompts(step.scored, layout))
 

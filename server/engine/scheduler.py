@@ -15,7 +15,6 @@ from .prefix_tree import PrefixTree
 from .request import Ending, Load, Outcome, Report, Request
 from .slots import SlotPool
 from .step import Chunk, Sequence, Step, StepResult
-from .step_budget import StepBudget
 
 _RANK = attrgetter("rank")
 _SHORT_STEP = 1024  # tokens: long enough to keep a GPU's matrix units busy
@@ -32,9 +31,8 @@ class Limits:
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, budget: StepBudget | None = None) -> None:
+    def __init__(self, limits: Limits) -> None:
         self._limits = limits
-        self._budget = budget or StepBudget()
         self._pool = SlotPool(limits.slots)
         self._tree = PrefixTree()
         self._lengths = OutputLengths()
@@ -103,17 +101,13 @@ class Scheduler:
         for sequence, slot in zip(decodes, self._allocate(len(decodes)), strict=True):
             sequence.slots.append(slot)
             sequence.known += 1
-        self._budget.begin(self._step_size(len(decodes), owed + self._waiting_tokens), decodes)
+        budget = self._step_size(len(decodes), owed + self._waiting_tokens) - len(decodes)
         for sequence in prefills:
-            if self._budget.left > 0:
-                self._add_chunk(step, sequence)
-        self._admit(step)
+            if budget > 0:
+                budget -= self._add_chunk(step, sequence, budget)
+        self._admit(step, budget)
         self._headroom.update(computed=len(decodes) + sum(end - start for _, start, end in step.chunks))
         return step if step.decodes or step.chunks else None
-
-    def record_time(self, seconds: float) -> None:
-        """Takes how long the step that was planned last ran."""
-        self._budget.record(seconds)
 
     def commit(self, result: StepResult) -> None:
         """Takes a finished step's tokens. Those of requests that have ended since its launch are dropped."""
@@ -168,12 +162,11 @@ class Scheduler:
         wanted = max(_SHORT_STEP, decodes + max(decodes, backlog // 4))
         return min(self._limits.step_tokens, wanted + -wanted % _TILE)
 
-    def _admit(self, step: Step) -> None:
+    def _admit(self, step: Step, budget: int) -> None:
         forecast = None
         while self._waiting and self._free_rows:
             head = self._waiting[0]
-            # The second: one of its tokens is in flight.
-            if self._budget.left <= head.encoded or head.known > len(head.tokens):
+            if budget <= head.encoded or head.known > len(head.tokens):  # the latter: a token is in flight
                 return
             forecast = forecast or Forecast(self._running, self._tree.shared_slots, self._lengths)
             owes_scores = head.request.prompt_logprobs and head.scored < head.prompt_length - 1
@@ -188,11 +181,11 @@ class Scheduler:
             head.row, head.slots = self._free_rows.pop(), head.node.path_slots()
             step.admitted.append(Chunk(head, 0, len(head.slots)))
             self._report.admitted[head.request] = len(head.slots)
-            self._add_chunk(step, head)
+            budget -= self._add_chunk(step, head, budget)
 
-    def _add_chunk(self, step: Step, sequence: Sequence) -> None:
+    def _add_chunk(self, step: Step, sequence: Sequence, budget: int) -> int:
         start = len(sequence.slots)
-        end = start + self._budget.take(start, sequence.known - start)
+        end = min(sequence.known, start + budget)
         sequence.slots.extend(self._allocate(end - start))
         step.chunks.append(Chunk(sequence, start, end))
         if sequence.request.prompt_logprobs:
@@ -209,6 +202,7 @@ class Scheduler:
             step.completed.append(sequence)
             sequence.decoding = True
             sequence.known += 1
+        return end - start
 
     def _allocate(self, count: int) -> "array[int]":
         if count > len(self._pool):

@@ -23,7 +23,6 @@ from .rows import Rows
 from .runner import Runner
 from .scheduler import Limits, Scheduler
 from .shared_passes import SharedPasses
-from .step_budget import StepBudget, TimedBudget
 
 log = logging.getLogger(__name__)
 
@@ -61,10 +60,7 @@ def build_engine(checkpoint: Checkpoint, options: EngineOptions, ranks: Ranks | 
         max_running=rows,
         step_tokens=step_tokens,
     )
-    # An encoder's prompt cannot be cut, and an operator's own step size stands.
-    timed = device.type != "cuda" and start_token is None and options.step_tokens is None
-    budget = TimedBudget(model.dimensions.hidden_size) if timed else StepBudget()
-    return Engine(info, Scheduler(limits, budget), runner)
+    return Engine(info, Scheduler(limits), runner)
 
 
 def build_follower(checkpoint: Checkpoint, options: EngineOptions, ranks: Ranks) -> SharedPasses:
@@ -106,7 +102,7 @@ def _load(
         random_weights=options.random_weights,
         ranks=ranks,
     )
-    # A CPU's steps are short because an abort waits for one, but an encoder needs its prompt in one step.
+    # A CPU's steps are short because every stream waits for one, but an encoder needs its prompt in one step.
     on_cpu = 2048 if isinstance(model, EncoderDecoder) else 256
     step_tokens = options.step_tokens or (8192 if device.type == "cuda" else on_cpu)
     # Every running request decodes in every step.

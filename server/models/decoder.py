@@ -57,6 +57,7 @@ class Decoder:
         kernels, parallel = self._kernels, self._spec.parallel_blocks
         x = self._embed(batch)  # [T, hidden]: the residual stream, changed in place
         for layer, kv in zip(self._layers, cache.unbind(), strict=True):
+            batch.pause()
             queries = kernels.rotate_and_store(
                 layer.qkv(x), kv, batch.positions, batch.slots, layer.rotary, layer.head_norms
             )

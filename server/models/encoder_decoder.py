@@ -97,6 +97,7 @@ class Seq2Seq:
         return self._head(hidden, out=out)
 
     def _attend_to_self(self, layer: _Layer, x: Tensor, batch: Batch, kv: Tensor, scoring: Scoring) -> Tensor:
+        batch.pause()
         queries = self._kernels.rotate_and_store(layer.qkv(x), kv, batch.positions, batch.slots)
         return layer.out(self._kernels.attend(queries, kv, batch.attention, scoring), x)
 

@@ -1,5 +1,6 @@
 """What the engine needs from a model. Shapes are named as in kernels/interface.py."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
@@ -27,6 +28,7 @@ class Batch:
     slots: Tensor  # [T] int32
     attention: Any  # the kernels' plan
     cross_attention: Any = None  # an encoder-decoder's plan over each prompt's slots
+    pause: Callable[[], None] = lambda: None  # call it before each layer: a CPU answers aborts then
 
 
 class Model(Protocol):

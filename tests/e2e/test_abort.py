@@ -10,7 +10,8 @@ import pytest
 from slotline.v1 import inference_pb2 as pb
 
 from tests.e2e.helpers import ENDLESS, live_call, random_ids, refused
-from tests.serving import PATIENCE, Connection, joined, wait_until
+from tests.models.tiny import tiny as tiny_model
+from tests.serving import PATIENCE, Connection, joined, serve, wait_until
 
 ABORTED = pb.FINISH_REASON_ABORTED
 
@@ -25,7 +26,8 @@ def test_when_abort_returns_the_slots_are_free_and_no_later_step_holds_it(bare, 
     answer = joined([first, *stream])
     assert (result.aborted, answer.finish_reason, stream.code().name) == (True, ABORTED, "OK")
     assert answer.usage.generated_tokens == len(answer.token_ids) > 0
-    assert result.freed_kv_slots == 3 + len(answer.token_ids) - 1  # the last token was never an input
+    # The last token has a slot only if the abort came during the step that read it.
+    assert result.freed_kv_slots - (3 + len(answer.token_ids)) in (-1, 0)
     assert bare.generate(request_id="job", tokens={"ids": [9]}, max_new_tokens=1).token_ids
     assert steps.launched[launched:] == [[[9]]]
 
@@ -39,8 +41,33 @@ def test_freed_slots_leave_out_those_that_another_request_shares(bare):
     freed = [bare.abort(name).freed_kv_slots for name in ("leader", "follower")]
     leader, follower = (joined(stream).usage for stream in streams)
     assert follower.cached_prompt_tokens == 99
-    assert freed[0] <= leader.generated_tokens
-    assert freed[1] == 100 + follower.generated_tokens - 1
+    assert freed[0] <= leader.generated_tokens + 1
+    assert freed[1] - (100 + follower.generated_tokens) in (-1, 0)
+
+
+@pytest.mark.parametrize("family", ["llama", "t5"])
+def test_abort_returns_in_the_middle_of_a_step_and_harms_no_other_request(family):
+    other = {"tokens": {"ids": random_ids(20, "other")}, "max_new_tokens": 4, "sampling": {"temperature": 0}}
+    with serve(tiny_model(family).folder, "--no-prefix-cache") as server:
+        expected = server.generate(**other).token_ids
+        passes = server.server.engine._runner._passes
+        listen, calls, results = passes.between_layers, [], []
+
+        def abort_and_hold():
+            """The step's next layer does not start until Abort has returned."""
+            passes.between_layers = listen
+            if not calls:
+                abort = server.inference.Abort.future(pb.AbortRequest(request_id="job"), timeout=PATIENCE)
+                calls.append(server.enqueue(**other))
+                wait_until(lambda: listen() or abort.done(), "Abort")
+                results.append(abort.result())
+
+        passes.between_layers = abort_and_hold
+        answer = server.generate(request_id="job", **ENDLESS)
+        assert (answer.finish_reason, answer.token_ids) == (ABORTED, [])
+        assert next(calls[0]).token_ids == expected
+        assert results[0].freed_kv_slots == 3 + (family == "t5")
+        assert server.is_idle()
 
 
 def give_up(server, kind, how, **request):

@@ -30,12 +30,13 @@ class FakeLaunch:
 
 
 class FakeRunner:
-    """`fails()` decides on faults, and `done()` whether the device has caught up."""
+    """`fails()` decides on faults, and `done()` whether the device has caught up. `mid_step()` may act."""
 
-    def __init__(self, asynchronous, fails, done, before_step):
+    def __init__(self, asynchronous, fails, done, before_step, mid_step=lambda: None):
         self.asynchronous = asynchronous
         self.violations = []  # the engine would take a raised AssertionError for a failed step
         self._fails, self._done, self._before_step = fails, done, before_step
+        self._mid_step = mid_step
         self._memory, self._tables, self._last_tokens = {}, {}, {}
         self._broken = False  # after a fault, all that is launched computes garbage until `recover`
 
@@ -44,6 +45,9 @@ class FakeRunner:
 
     def phase(self, name):
         return nullcontext()
+
+    def while_computing(self, listen):
+        self._listen = listen
 
     def recover(self, error):
         self._broken = False
@@ -54,7 +58,11 @@ class FakeRunner:
         self._broken = self._broken or self._fails()
         try:
             self._before_step(step)
-            return self._forward(step)
+            launch = self._forward(step)
+            if not self.asynchronous:
+                self._mid_step()
+                self._listen()
+            return launch
         except (AssertionError, KeyError) as violation:
             self.violations.append(violation)
             raise

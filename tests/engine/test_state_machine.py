@@ -9,7 +9,6 @@ from slotline.server.engine import admission
 from slotline.server.engine.engine import Engine
 from slotline.server.engine.request import Outcome, Request
 from slotline.server.engine.scheduler import Limits, Scheduler
-from slotline.server.engine.step_budget import STEP_SECONDS, TimedBudget
 
 from .fake_runner import FakeRunner, next_token, score_of
 
@@ -22,24 +21,6 @@ class Recorder:
 
     def advance(self, token):
         self.seen.append(token)
-
-
-class Erratic(TimedBudget):
-    """Its steps take seeded times. With so narrow a model, a few keys are much work."""
-
-    def __init__(self, chance, seen):
-        super().__init__(hidden_size=1)
-        self._chance, self._seen = chance, seen
-
-    def take(self, start, wanted):
-        untimed = min(wanted, self.left)
-        tokens = super().take(start, wanted)
-        self._seen["chunks cut for time"] += tokens < untimed
-        return tokens
-
-    def record(self, seconds):
-        self._seen["timed steps"] += 1
-        super().record(STEP_SECONDS * self._chance.choice([0, 0.3, 1, 2, 50]))
 
 
 def nodes_below(node):
@@ -82,15 +63,15 @@ class World:
             fails=lambda: chance.random() < fault_rate,
             done=self.device_is_done,
             before_step=self.check_step,
+            mid_step=self.act,
         )
-        self.seen = Counter()
-        timed = not self.runner.asynchronous and not encoder and seed % 4 > 0
-        self.scheduler = Scheduler(self.limits, Erratic(chance, self.seen) if timed else None)
+        self.scheduler = Scheduler(self.limits)
         self.engine = Engine(None, self.scheduler, self.runner)
         self.engine._deliver = self.receive
         self.stems = [[chance.randrange(5) for _ in range(20)] for _ in range(2)]
         self.to_come, self.requests, self.aborted, self.endings = 60, [], set(), {}
         self.tokens, self.scores, self.prompt_scores = defaultdict(list), defaultdict(list), defaultdict(list)
+        self.seen = Counter()
 
     def act(self):
         chance = self.chance
@@ -196,5 +177,4 @@ def test_every_request_ends_with_its_own_answer_and_every_slot_returns(monkeypat
             world.check_answer(request)
         assert (world.load.running, world.load.waiting, world.load.free_slots) == (0, 0, world.limits.slots)
         seen += world.seen
-    events = (*Outcome, "preemptions", "cache hits", "timed steps", "chunks cut for time")
-    assert all(seen[event] >= 100 for event in events), seen
+    assert all(seen[event] >= 100 for event in (*Outcome, "preemptions", "cache hits")), seen
