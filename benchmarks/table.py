@@ -41,10 +41,9 @@ SERVERS = {
     "llama-2-7b": ["single", "chat"],
     "llama-3.2-1b": ["single", "chat", "steady"],
     "qwen2.5-7b": ["single"],
-    "qwen3-8b": ["single", "steady"],
-    "gemma-2-9b": ["single", "steady"],
-    "pythia-6.9b": ["single", "steady"],
-    "qwen3-30b-a3b": ["single", "steady"],
+    "gemma-2-9b": ["single"],
+    "pythia-6.9b": ["single"],
+    "qwen3-30b-a3b": ["single"],
 }
 # The servers with more than default flags. Like "traced" and "text", they have the base shape.
 FLAGS = {

@@ -96,11 +96,11 @@ class Passes:
         inputs, state = words[: 4 * size].view(4, size), self.rows.state
         tokens = self.kernels.feed(inputs, state)
         limit = self.kernels.packed_spans_limit(self._heads, size)
-        plans = [
+        own, *cross = [
             self.kernels.plan_attention(words[4 * size + i * limit :], state.table, inputs[1], self._heads, c)
             for i, c in enumerate(causal)
         ]
-        return Batch(tokens, inputs[1], inputs[2], *plans, pause=self.between_layers)
+        return Batch(tokens, inputs[1], inputs[2], own, cross[0] if cross else None, self.between_layers)
 
     def _run_decoder(self, words: Tensor, size: int) -> None:
         batch = self._unpack(words, size, causal=[True] if self._encoder is None else [True, False])

@@ -87,7 +87,7 @@ def test_a_lost_device_ends_every_call_and_the_server(bare_folder, monkeypatch):
         wait_until(
             lambda: server.health().load.waiting_requests == 1 == server.health().load.running_requests
         )
-        monkeypatch.setattr(server.server.engine._runner, "synchronize", broken)
+        monkeypatch.setattr(server.server.engine._runner, "recover", broken)
         steps.error = RuntimeError("illegal address")
         with refused("UNAVAILABLE", "failed"):
             list(calls[0])

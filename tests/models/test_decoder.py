@@ -19,7 +19,9 @@ SIX = ["linear", "rotate_and_store", "attend", "linear", "linear", "linear"]
 @pytest.mark.parametrize("name", ["llama", "qwen3", "gpt-neox", "gpt2"])
 def test_a_layer_is_six_kernel_calls_and_the_head_is_one(name):
     kernels = mock.Mock(wraps=twins)
-    logprobs(load(tiny(name).folder, kernels=kernels))
+    model = load(tiny(name).folder, kernels=kernels)
+    kernels.reset_mock()
+    logprobs(model)
     assert [call[0] for call in kernels.method_calls] == [*SIX, *SIX, "linear"]
 
 
