@@ -24,7 +24,7 @@ def rotate_and_store(
         _rotate_and_store, (len(qkv), 3), qkv, queries if heads else None, cache[0], cache[1],
         positions, slots, rotary, query_gain, key_gain, 0.0 if head_norms is None else head_norms[0].eps,
         HEADS=heads, KV_HEADS=kv_heads, SIZE=size, PAIRS=0 if rotary is None else rotary.shape[1] // 2,
-        num_warps=8 if heads * size > 4096 else 4,
+        FEW=len(qkv) <= 32, num_warps=8 if heads * size > 4096 else 4,
     )  # fmt: skip
     return queries
 
@@ -32,16 +32,20 @@ def rotate_and_store(
 @triton.jit(do_not_specialize_on_alignment=["positions", "slots"])
 def _rotate_and_store(
     qkv, queries, keys, values, positions, slots, rotary, query_gain, key_gain, eps,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAIRS: tl.constexpr, PDL: tl.constexpr,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAIRS: tl.constexpr,
+    FEW: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """One program each for a token's queries, keys and values."""
-    let_next_start(PDL)
+    if not FEW:
+        let_next_start(PDL)
     token, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
     slot = tl.load(slots + token).to(tl.int64)
     if rotary is not None:
         rotary += tl.load(positions + token).to(tl.int64) * (2 * PAIRS)
     qkv += token * ((HEADS + 2 * KV_HEADS) * SIZE)
     wait(PDL)
+    if FEW:  # any earlier, attention's few programs would all go where the product before us left room
+        let_next_start(PDL)
     if slot >= 0:
         if part == 0:
             if queries is not None:
