@@ -61,7 +61,7 @@ class Runner:
     def while_computing(self, listen: Callable[[], None]) -> None:
         """A CPU's step keeps this thread busy, so it calls `listen` between layers, which may end sequences.
 
-        By then, all that the step needs of their rows and slots has been copied.
+        Their rows and slots may be given to others, but nothing writes to them before the next step.
         """
         if not self.asynchronous:
             self._passes.between_layers = listen

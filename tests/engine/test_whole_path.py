@@ -86,7 +86,7 @@ def check_in_float32(folder, prompts):
     torch.testing.assert_close(served(exchanges), oracle(model, exchanges), atol=1e-4, rtol=0)
 
 
-def test_twins_read_no_unwritten_slot(tmp_path):
+def test_a_cpu_reads_no_unwritten_slot(tmp_path):
     check_in_float32(tmp_path, [ids(random.Random(n), n) for n in (3, 17, 65)])
 
 

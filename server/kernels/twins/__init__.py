@@ -1,4 +1,4 @@
-"""The kernels in plain torch: the CPU path, and the oracle for the Triton ones."""
+"""The kernels in plain torch: the oracle for the others, and what a CPU runs where it has no other."""
 
 from .attention import attend, pack_spans, packed_spans_limit, plan_attention
 from .layers import feed, linear, mix_experts, norm

@@ -1,0 +1,57 @@
+"""Gives a step's decodes to attention.c, and its prompts to the twin."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .. import twins
+from ..interface import Heads, Ints, Scoring, Spans
+from ..twins.attention import Group
+from .library import address, library
+
+
+@dataclass(frozen=True)
+class Plan:
+    spans: Ints  # [4, spans]: rows, counts, first keys and end keys
+    decodes: int  # the one-token spans at the front
+    table: Tensor
+    positions: Tensor
+    heads: Heads
+    causal: bool
+    _groups: dict[int, list[Group]] = field(default_factory=dict)
+
+    def groups(self, skipped: int) -> list[Group]:
+        """The twin's plan for all but so many decodes."""
+        if skipped not in self._groups:
+            positions = self.positions[skipped:]
+            packed = twins.pack_spans(Spans(*self.spans[:, skipped:]), self.heads, len(positions))
+            self._groups[skipped] = twins.plan_attention(
+                torch.from_numpy(packed), self.table, positions, self.heads, self.causal
+            )
+        return self._groups[skipped]
+
+
+def plan_attention(packed: Tensor, table: Tensor, positions: Tensor, heads: Heads, causal: bool) -> Plan:
+    words = packed.numpy()
+    spans = words[1 : 1 + 4 * words[0]].reshape(4, -1)
+    return Plan(spans, int(np.append(spans[1] > 1, True).argmax()), table, positions, heads, causal)
+
+
+def attend(queries: Tensor, cache: Tensor, plan: Plan, scoring: Scoring) -> Tensor:
+    native = library(cache.dtype)
+    if native is None or not plan.decodes or plan.heads.size * cache.itemsize % (4 * native.lanes):
+        return twins.attend(queries, cache, plan.groups(0), scoring)
+    (tokens, heads, size), (_, pool, kv_heads, _) = queries.shape, cache.shape
+    out, bias = queries.new_empty(tokens, heads * size), scoring.distance_bias
+    native.attend(
+        address(queries), address(cache), address(out), address(plan.table), plan.spans.ctypes.data,
+        address(plan.positions), address(scoring.slopes), address(bias),
+        plan.decodes, plan.spans.shape[1], plan.table.stride(0), heads, kv_heads, size,
+        pool, scoring.window, 0 if bias is None else bias.shape[1] // 2, torch.get_num_threads(),
+        scoring.scale, scoring.softcap,
+    )  # fmt: skip
+    if tokens > plan.decodes:
+        out[plan.decodes :] = twins.attend(queries[plan.decodes :], cache, plan.groups(plan.decodes), scoring)
+    return out

@@ -1,0 +1,105 @@
+// A matrix product, with the bias, activation and residual that follow it. products.py has the layout.
+
+#include "numbers.h"
+
+// Tokens multiplied at a time. Each has two sums, and all must stay in registers.
+enum { TILE = LANES == 16 ? 8 : BFLOAT16 ? 4 : 6 };
+enum { NONE, SILU, GELU, GELU_TANH, RELU };
+
+const int lanes = LANES;  // for Python to read
+
+INLINE floats multiply_add(floats sum, words weights, word x) {
+#if !BFLOAT16
+    return sum + (floats)weights * x.value;
+#elif __AVX512BF16__
+    return _mm512_dpbf16_ps(sum, (__m512bh)weights, (__m512bh)_mm512_set1_epi32(x.bits));
+#else
+    sum += (floats)(weights << 16) * widen(x.bits);
+    return sum + (floats)(weights & 0xffff0000) * widen(x.bits >> 16);
+#endif
+}
+
+// While it works, it fetches `pace` bytes a step of the strips that are next, starting at `ahead`.
+INLINE void multiply(
+    const int tokens, const word *x, int64_t depth, const words *strips[2], int64_t ahead, int pace,
+    floats out[][2]
+) {
+    floats sums[TILE][2] = {};
+    for (int64_t k = 0; k < depth; k++, ahead += pace)
+#pragma GCC unroll 2
+        for (int half = 0; half < 2; half++) {
+            __builtin_prefetch((const char *)strips[half] + ahead, 0, 2);
+#pragma GCC unroll 8
+            for (int t = 0; t < tokens; t++)
+                sums[t][half] = multiply_add(sums[t][half], strips[half][k], x[t * depth + k]);
+        }
+#pragma GCC unroll 8
+    for (int t = 0; t < tokens; t++) out[t][0] = sums[t][0], out[t][1] = sums[t][1];
+}
+
+// The normal distribution function, by Abramowitz and Stegun's formula 7.1.26.
+INLINE float normal_share(float x) {
+    float z = fabsf(x) * 0.707106781f, t = 1 / (1 + 0.3275911f * z);
+    float series = 0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f)));
+    float tail = 0.5f * t * series * exponential(-z * z);
+    return x < 0 ? tail : 1 - tail;
+}
+
+#define EACH(count) _Pragma("omp simd") for (int i = 0; i < (count); i++)
+
+INLINE void activate(float *y, int activation) {
+    switch (activation) {
+        case SILU: EACH(LANES) y[i] *= sigmoid(y[i]); break;
+        case GELU: EACH(LANES) y[i] *= normal_share(y[i]); break;
+        case GELU_TANH: EACH(LANES) y[i] *= sigmoid(1.595769122f * y[i] * (1 + 0.044715f * y[i] * y[i])); break;
+        case RELU: EACH(LANES) y[i] = y[i] < 0 ? 0 : y[i]; break;
+    }
+}
+
+INLINE void add(float *y, const element *more, int count) {
+    if (count == LANES) { EACH(LANES) y[i] += widen(more[i]); }
+    else for (int i = 0; i < count; i++) y[i] += widen(more[i]);
+}
+
+INLINE void store(element *out, const float *y, int count) {
+    if (count == LANES) { EACH(LANES) out[i] = narrow(y[i]); }
+    else for (int i = 0; i < count; i++) out[i] = narrow(y[i]);
+}
+
+// x is [tokens, depth] words, and out is [tokens, rows], or [tokens, rows / 2] if gated.
+void product(
+    const word *x, const words *weight, const element *bias, element *out,
+    int64_t tokens, int64_t rows, int64_t depth, int64_t activation, int64_t gated, int64_t adds, int64_t threads
+) {
+    int64_t middle = (rows + 1) / 2, count = (middle + LANES - 1) / LANES, width = gated ? middle : rows;
+    int64_t tiles = (tokens + TILE - 1) / TILE;
+    int pace = (sizeof(words) + tiles - 1) / tiles;
+#pragma omp parallel for schedule(static) num_threads(threads)
+    for (int64_t strip = 0; strip < count; strip++) {
+        const words *strips[2] = {weight + strip * depth, weight + (count + strip) * depth};
+        int64_t first[2] = {strip * LANES, middle + strip * LANES};
+        int real[2] = {fmin(LANES, middle - first[0]), fmin(LANES, rows - first[1])};
+        for (int64_t token = 0, taken; token < tokens; token += taken) {
+            floats sums[TILE][2];
+            const word *from = x + token * depth;
+            int64_t left = tokens - token, ahead = depth * (sizeof(words) + token / TILE * pace);
+            if (left >= TILE) multiply(taken = TILE, from, depth, strips, ahead, pace, sums);
+            else if (left >= 4) multiply(taken = 4, from, depth, strips, ahead, pace, sums);
+            else if (left >= 2) multiply(taken = 2, from, depth, strips, ahead, pace, sums);
+            else multiply(taken = 1, from, depth, strips, ahead, pace, sums);
+
+            for (int t = 0; t < taken; t++) {
+                element *row = out + (token + t) * width;
+                for (int half = 1; half >= 0; half--) {
+                    float *y = (float *)&sums[t][half];
+                    if (bias) add(y, bias + first[half], real[half]);
+                    if (gated && half) continue;
+                    activate(y, activation);
+                    if (gated) sums[t][0] *= sums[t][1];
+                    if (adds) add(y, row + first[half], real[half]);
+                    store(row + first[half], y, real[half]);
+                }
+            }
+        }
+    }
+}
