@@ -1,6 +1,6 @@
 # For NVIDIA GPUs, and CPUs too: torch's wheels bring the CUDA libraries, and the host the driver.
 #   docker build -t slotline .
-# For CPUs alone, without CUDA, Triton or a compiler:
+# For CPUs alone, without CUDA or Triton:
 #   docker build -t slotline:cpu --target cpu .
 # docs/deployment.md says how to run them.
 
@@ -30,12 +30,17 @@ COPY . .
 RUN pip install .
 
 FROM ${PYTHON_IMAGE} AS base
+# Start-up compiles the CPU's kernels, or Triton's launchers against the headers that the Python image has.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends gcc libc6-dev \
+    && rm -rf /var/lib/apt/lists/*
 # A new volume takes its owner from the folder that it covers.
 RUN useradd --create-home --uid 1000 slotline \
     && install --directory --owner slotline --group slotline /cache/models /cache/kernels
 ENV PATH=/opt/slotline/bin:$PATH \
     HF_HOME=/cache/models \
     TRITON_CACHE_DIR=/cache/kernels \
+    XDG_CACHE_HOME=/cache/kernels \
     SLOTLINE_LISTEN=0.0.0.0:50051
 VOLUME ["/cache/models", "/cache/kernels"]
 EXPOSE 50051
@@ -48,10 +53,6 @@ COPY --from=build-cpu /opt/slotline /opt/slotline
 USER 1000:1000
 
 FROM base AS gpu
-# Triton compiles its kernel launchers at start-up, against the headers that the Python image has.
-RUN apt-get update \
-    && apt-get install --yes --no-install-recommends gcc libc6-dev \
-    && rm -rf /var/lib/apt/lists/*
 COPY --from=build-gpu /opt/slotline /opt/slotline
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER 1000:1000

@@ -1,4 +1,4 @@
-// Attention for spans of one token. It reads keys and values in their slots, which torch would have to gather.
+// Attention for spans of one token. It reads keys and values where they lie, which torch cannot.
 
 #include "numbers.h"
 
@@ -40,9 +40,8 @@ INLINE void attend_head(
         int count = end - first < KEYS ? end - first : KEYS;
         for (int i = 0; i < count; i += LANES) {
             floats products[LANES];
-#pragma GCC unroll 1
             for (int lane = 0; lane < LANES; lane++) {
-                int key = first + i + lane;
+                int key = first + i + lane;  // past the end, any real one will do: its score is not used
                 int64_t at = slots[key < end ? key : start] * stride;
                 int64_t ahead = slots[key + 2 * LANES < end ? key + 2 * LANES : start] * stride;
                 for (int d = 0; d < size; d += CACHE_LINE)
@@ -56,8 +55,8 @@ INLINE void attend_head(
 #pragma omp simd
             for (int i = 0; i < count; i++) scores[i] = softcap * (2 * sigmoid(2 * scores[i] / softcap) - 1);
         if (biases)
-            for (int i = 0, distance = first - position; i < count; i++, distance++)
-                scores[i] += biases[reach + (distance < -reach ? -reach : distance > reach ? reach : distance)];
+            for (int i = 0, apart = first - position; i < count; i++, apart++)
+                scores[i] += biases[reach + (apart < -reach ? -reach : apart > reach ? reach : apart)];
 
         float new_top = top, sum = 0;
 #pragma omp simd reduction(max : new_top)
@@ -70,8 +69,10 @@ INLINE void attend_head(
         float shrink = exponential(top - new_top);
         top = new_top, total = total * shrink + sum;
         for (int p = 0; p < parts; p++) mixed[p] *= shrink;
-        for (int i = 0; i < count; i++)
-            for (int p = 0; p < parts; p++) mixed[p] += scores[i] * part(values + slots[first + i] * stride, p);
+        for (int i = 0; i < count; i++) {
+            const element *value = values + slots[first + i] * stride;
+            for (int p = 0; p < parts; p++) mixed[p] += scores[i] * part(value, p);
+        }
     }
     for (int p = 0; p < parts; p++)
         for (int lane = 0; lane < LANES; lane++)
@@ -95,10 +96,10 @@ void attend(
         int start = spans[2 * span_count + t], end = spans[3 * span_count + t], position = positions[t];
         if (window && start <= position - window) start = position - window + 1;
         const element *keys = cache + head / group * size;
+        const float *biases = distance_bias ? distance_bias + head * (2 * reach + 1) : 0;
 #define ATTEND(SIZE) attend_head( \
-    SIZE, queries + job * size, keys, keys + pool * stride, out + job * size, table + spans[t] * context, stride, \
-    start, end, position, scale, softcap, slopes ? slopes[head] : 0, \
-    distance_bias ? distance_bias + head * (2 * reach + 1) : 0, reach)
+    SIZE, queries + job * size, keys, keys + pool * stride, out + job * size, table + spans[t] * context, \
+    stride, start, end, position, scale, softcap, slopes ? slopes[head] : 0, biases, reach)
         // With a constant size, the sums stay in registers.
         if (size == 64) ATTEND(64);
         else if (size == 128) ATTEND(128);

@@ -12,8 +12,8 @@ INLINE float parameter(const void *values, const int wide, int64_t i) {
 }
 
 static void normalize(
-    const element *x, const void *weight, const void *bias, element *out, int64_t width, int wide, int centered,
-    float eps
+    const element *x, const void *weight, const void *bias, element *out, int64_t width, int wide,
+    int centered, float eps
 ) {
     float mean = 0, squares = 0;
     if (centered) {

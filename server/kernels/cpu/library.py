@@ -30,7 +30,7 @@ _COMPILE_SECONDS = 120
 
 class Library:
     def __init__(self, path: Path) -> None:
-        loaded = ctypes.CDLL(str(path))
+        loaded = ctypes.CDLL(str(path))  # its OpenMP is the one that torch has loaded, so they share threads
 
         def function(name: str, pointers: int, integers: int, floats: int) -> "ctypes._CFunctionType":
             arguments = [ctypes.c_void_p] * pointers + [ctypes.c_int64] * integers + [ctypes.c_float] * floats

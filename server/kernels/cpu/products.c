@@ -4,7 +4,7 @@
 
 // Tokens multiplied at a time. Each has two sums, and all must stay in registers.
 enum { TILE = LANES == 16 ? 8 : BFLOAT16 ? 4 : 6 };
-enum { NONE, SILU, GELU, GELU_TANH, RELU };
+enum { NONE, SILU, GELU, GELU_TANH, RELU };  // as in products.py
 
 const int lanes = LANES;  // for Python to read
 
@@ -40,36 +40,40 @@ INLINE void multiply(
 // The normal distribution function, by Abramowitz and Stegun's formula 7.1.26.
 INLINE float normal_share(float x) {
     float z = fabsf(x) * 0.707106781f, t = 1 / (1 + 0.3275911f * z);
-    float series = 0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f)));
+    float inner = 1.421413741f + t * (-1.453152027f + t * 1.061405429f);
+    float series = 0.254829592f + t * (-0.284496736f + t * inner);
     float tail = 0.5f * t * series * exponential(-z * z);
     return x < 0 ? tail : 1 - tail;
 }
 
-#define EACH(count) _Pragma("omp simd") for (int i = 0; i < (count); i++)
+#define EACH_LANE _Pragma("omp simd") for (int i = 0; i < LANES; i++)
 
 INLINE void activate(float *y, int activation) {
     switch (activation) {
-        case SILU: EACH(LANES) y[i] *= sigmoid(y[i]); break;
-        case GELU: EACH(LANES) y[i] *= normal_share(y[i]); break;
-        case GELU_TANH: EACH(LANES) y[i] *= sigmoid(1.595769122f * y[i] * (1 + 0.044715f * y[i] * y[i])); break;
-        case RELU: EACH(LANES) y[i] = y[i] < 0 ? 0 : y[i]; break;
+        case SILU: EACH_LANE y[i] *= sigmoid(y[i]); break;
+        case GELU: EACH_LANE y[i] *= normal_share(y[i]); break;
+        case GELU_TANH:  // (1 + tanh(u)) / 2 = sigmoid(2u)
+            EACH_LANE y[i] *= sigmoid(1.595769122f * y[i] * (1 + 0.044715f * y[i] * y[i]));
+            break;
+        case RELU: EACH_LANE y[i] = y[i] < 0 ? 0 : y[i]; break;
     }
 }
 
 INLINE void add(float *y, const element *more, int count) {
-    if (count == LANES) { EACH(LANES) y[i] += widen(more[i]); }
+    if (count == LANES) { EACH_LANE y[i] += widen(more[i]); }
     else for (int i = 0; i < count; i++) y[i] += widen(more[i]);
 }
 
 INLINE void store(element *out, const float *y, int count) {
-    if (count == LANES) { EACH(LANES) out[i] = narrow(y[i]); }
+    if (count == LANES) { EACH_LANE out[i] = narrow(y[i]); }
     else for (int i = 0; i < count; i++) out[i] = narrow(y[i]);
 }
 
 // x is [tokens, depth] words, and out is [tokens, rows], or [tokens, rows / 2] if gated.
 void product(
     const word *x, const words *weight, const element *bias, element *out,
-    int64_t tokens, int64_t rows, int64_t depth, int64_t activation, int64_t gated, int64_t adds, int64_t threads
+    int64_t tokens, int64_t rows, int64_t depth, int64_t activation, int64_t gated, int64_t adds,
+    int64_t threads
 ) {
     int64_t middle = (rows + 1) / 2, count = (middle + LANES - 1) / LANES, width = gated ? middle : rows;
     int64_t tiles = (tokens + TILE - 1) / TILE;
@@ -90,7 +94,7 @@ void product(
 
             for (int t = 0; t < taken; t++) {
                 element *row = out + (token + t) * width;
-                for (int half = 1; half >= 0; half--) {
+                for (int half = 1; half >= 0; half--) {  // a gate is in the first, and needs the second
                     float *y = (float *)&sums[t][half];
                     if (bias) add(y, bias + first[half], real[half]);
                     if (gated && half) continue;
