@@ -97,7 +97,7 @@ def spread(ratios: list[float]) -> str:
 
 def throughput() -> Iterator[Row]:
     with both_sides() as race:
-        for streams, rounds in ((1, 7), (16, 3)):
+        for streams, rounds in ((1, 15), (16, 5)):
             ours, theirs, ratios = race(streams, PROMPT, ANSWER, rounds)
             tokens, speedups = streams * ANSWER, [1 / ratio for ratio in ratios]
             yield (
@@ -161,16 +161,23 @@ def busy_neighbour() -> Iterator[None]:
 
 
 def contention() -> Iterator[Row]:
-    def token_ms(server: ServerProcess) -> str:
-        arrivals = [time.perf_counter() for _ in start(server, prompts(1, 8)[0], 16)]
-        return f"{(arrivals[-1] - arrivals[0]) / 15 * 1000:.0f} ms"
+    def token_ms(*servers: ServerProcess) -> str:
+        def answer(server: ServerProcess) -> float:
+            return seconds(stream_all, server, prompts(1, 8), 12) / 12
+
+        with ThreadPoolExecutor(len(servers)) as callers:
+            times = [took for _ in range(5) for took in callers.map(answer, servers)]
+        return f"{median(times) * 1000:.0f} ms"
 
     for name, environment in (("Slotline's spin", {}), ("OpenMP's own spin", {"GOMP_SPINCOUNT": "300000"})):
-        with serve(Settings.model, **environment) as server:
-            alone = token_ms(server)
+        with serve(SMOL, **environment) as server, serve(SMOL, **environment) as second:
+            alone, together = token_ms(server), token_ms(server, second)
             with busy_neighbour():
                 shared = token_ms(server)
-        yield f"A token of the default model, {name}", f"{alone} alone; {shared} beside a busy process"
+        yield (
+            f"A token, {name}",
+            f"{alone} alone; {shared} beside a busy process; {together} beside a second server",
+        )
 
 
 PARTS = {part.__name__: part for part in (throughput, first_token, memory, aborts, contention)}

@@ -8,8 +8,8 @@ _COMPILED_PRODUCTS = 128  # a step needs about ten
 
 def set_library_defaults(environment: MutableMapping[str, str]) -> None:
     """Call it before torch is imported. An operator's own values stand."""
-    # By default an OpenMP thread spins for milliseconds while it waits for another. When some other program
-    # wants a core too, that other thread is often not running, and every operation takes a whole spin.
+    # By default an OpenMP thread spins for milliseconds while it waits for another. When a second server
+    # wants the cores too, that other thread is often not running, and every operation takes a whole spin.
     if "OMP_WAIT_POLICY" not in environment:
         environment.setdefault("GOMP_SPINCOUNT", str(_SPINS))
     # oneDNN compiles a product for each shape, and it and torch each keep 1,024 of about half a MiB.

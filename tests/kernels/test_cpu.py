@@ -1,6 +1,5 @@
 """The C kernels against their twins, compiled for each width of vector that this processor can run."""
 
-import platform
 import shutil
 from dataclasses import replace
 
@@ -15,7 +14,7 @@ from .conftest import Target, exact
 from .test_layers import LINEARS, make_norm
 
 pytestmark = pytest.mark.skipif(
-    (platform.system(), platform.machine()) != ("Linux", "x86_64") or not shutil.which("gcc"),
+    not library.SUPPORTED or not shutil.which("gcc"),
     reason="the C kernels need gcc on x86-64 Linux",
 )
 PROCESSORS = ["native", "x86-64", *["x86-64-v3"] * torch.cpu._is_avx2_supported()]

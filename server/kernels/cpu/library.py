@@ -15,6 +15,7 @@ from torch import Tensor
 
 log = logging.getLogger(__name__)
 
+SUPPORTED = (platform.system(), platform.machine()) == ("Linux", "x86_64")
 _SOURCES = sorted(Path(__file__).parent.glob("*.[ch]"))
 _GCC = [
     "gcc",
@@ -46,14 +47,11 @@ class Library:
 @cache
 def library(dtype: torch.dtype) -> Library | None:
     """None leaves the work to the twins."""
-    if dtype not in (torch.float32, torch.bfloat16) or (platform.system(), platform.machine()) != (
-        "Linux",
-        "x86_64",
-    ):
+    if dtype not in (torch.float32, torch.bfloat16) or not SUPPORTED:
         return None
     try:
         return Library(_compiled([*_GCC, f"-DBFLOAT16={int(dtype == torch.bfloat16)}"]))
-    except (OSError, subprocess.SubprocessError) as error:
+    except (OSError, RuntimeError, subprocess.SubprocessError) as error:  # RuntimeError: no home folder
         log.warning(
             "Using slower CPU kernels. The fast ones need gcc and a writable XDG_CACHE_HOME: %s", error
         )
@@ -71,7 +69,7 @@ def _compiled(gcc: list[str]) -> Path:
     # The compiler's macros name its version and this processor's instructions, so hosts can share a cache.
     macros = sorted(_run(*gcc, "-dM", "-E", "-x", "c", os.devnull).splitlines())
     key = hashlib.sha256(repr([gcc, macros, [source.read_bytes() for source in _SOURCES]]).encode())
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "slotline")  # noqa: PTH111
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "slotline")
     path = folder / f"{key.hexdigest()[:32]}.so"
     if not path.exists():
         folder.mkdir(parents=True, exist_ok=True)
