@@ -166,8 +166,8 @@ def contention() -> Iterator[Row]:
             return seconds(stream_all, server, prompts(1, 8), 12) / 12
 
         with ThreadPoolExecutor(len(servers)) as callers:
-            times = [took for _ in range(5) for took in callers.map(answer, servers)]
-        return f"{median(times) * 1000:.0f} ms"
+            times = [took for _ in range(9) for took in callers.map(answer, servers)]
+        return f"{median(times) * 1000:.0f} ms (at worst {max(times) * 1000:.0f})"
 
     for name, environment in (("Slotline's spin", {}), ("OpenMP's own spin", {"GOMP_SPINCOUNT": "300000"})):
         with serve(SMOL, **environment) as server, serve(SMOL, **environment) as second:
