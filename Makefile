@@ -3,6 +3,8 @@
 
 BASE_PYTHON ?= python3
 PROTOS := $(wildcard proto/slotline/v1/*.proto)
+# The commit of 0.1.0. Programs that were built from its .proto files must keep working.
+RELEASED := 2b6face
 
 ifeq ($(origin PYTHON),command line)
 READY := build/path
@@ -54,6 +56,8 @@ lint: $(READY) ## Check style, types, the contract, its stubs and the import dir
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
 	PATH="$(SCRIPTS):$$PATH" buf lint
+	@mkdir -p build && git archive --output build/released.tar $(RELEASED) buf.yaml proto
+	PATH="$(SCRIPTS):$$PATH" buf breaking --against build/released.tar
 	@rm -rf build/stubs && mkdir -p build/stubs && $(call PROTOC,build/stubs)
 	@diff -rq -x __pycache__ -x __init__.py -x py.typed -x '*.proto' build/stubs proto \
 		|| { echo "The stubs are out of date: run make stubs"; exit 1; }

@@ -8,4 +8,4 @@ resources:
 images:
   - name: slotline
     newName: registry.example.com/slotline # where you pushed the image
-    newTag: 0.1.0
+    newTag: 0.2.0
