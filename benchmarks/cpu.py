@@ -18,7 +18,7 @@ from typing import Any
 import psutil
 import torch
 import transformers
-from slotline.server.settings import Settings
+from slotline.server.app.settings import Settings
 
 from tests.serving import SMOL, ServerProcess, serve_process
 

@@ -10,7 +10,7 @@ from pydoc_data.topics import topics
 from statistics import fmean
 
 from slotline.client import Client
-from slotline.server.settings import Settings
+from slotline.server.app.settings import Settings
 
 from tests.serving import serve_process
 

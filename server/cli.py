@@ -7,10 +7,10 @@ from typing import Annotated, Any
 import typer
 from slotline.client.commands import commands
 
+from .app.settings import Settings
 from .engine.options import EngineOptions
-from .ranks import torchrun
+from .parallel import torchrun
 from .security import Tls
-from .settings import Settings
 
 app = typer.Typer(
     help="A gRPC inference service for language models.",
@@ -167,10 +167,10 @@ def serve(
         engine=engine,
     )
     if placement and placement.rank > 0:
-        from .follower import follow
+        from .app.follower import follow
 
         follow(settings, placement.rank)
-    from .process import run
+    from .app.process import run
 
     raise typer.Exit(run(settings))
 

@@ -1,5 +1,55 @@
-"""The one error that every layer may raise while the server starts."""
+"""How a start or a call fails. Each transport maps a call's codes to its own statuses."""
+
+from enum import Enum, auto
 
 
 class StartupError(Exception):
     """The server cannot start. The message gives the cause and the remedy, and is shown with no traceback."""
+
+
+class Code(Enum):
+    """Named after gRPC's status codes."""
+
+    INVALID_ARGUMENT = auto()
+    NOT_FOUND = auto()
+    ALREADY_EXISTS = auto()
+    FAILED_PRECONDITION = auto()
+    RESOURCE_EXHAUSTED = auto()
+    UNAVAILABLE = auto()
+    UNAUTHENTICATED = auto()
+    INTERNAL = auto()
+
+
+class CallError(Exception):
+    """Ends one call. The message is short, and names the field, the limit and the remedy."""
+
+    def __init__(self, code: Code, message: str, field: str = "", retry_after: float | None = None) -> None:
+        super().__init__(message)
+        self.code = code
+        self.field = field
+        self.retry_after = retry_after  # seconds
+
+
+class ContextLengthError(CallError):
+    """The prompt and the answer asked for do not fit. OpenAI's API has a code of its own for this."""
+
+    def __init__(self, field: str, problem: str) -> None:
+        super().__init__(Code.INVALID_ARGUMENT, f"{field} {problem}", field)
+
+
+def invalid(field: str, problem: str) -> CallError:
+    return CallError(Code.INVALID_ARGUMENT, f"{field} {problem}", field)
+
+
+def unauthenticated() -> CallError:
+    return CallError(Code.UNAUTHENTICATED, "send `authorization: Bearer KEY`, with a key that the server has")
+
+
+def server_fault() -> CallError:
+    """For an unexpected exception, whose own words are for the log alone."""
+    return CallError(Code.INTERNAL, "the server failed to answer; its log has the cause")
+
+
+def quote(text: str, limit: int = 80) -> str:
+    """Outside text, made safe for a status or a log line: short, and with its line breaks escaped."""
+    return repr(text if len(text) <= limit else text[:limit] + "...")

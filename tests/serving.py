@@ -23,7 +23,7 @@ import grpc
 import typer
 import uvloop
 from slotline.server import cli
-from slotline.server.lifecycle import Server
+from slotline.server.app.lifecycle import Server
 from slotline.v1 import inference_pb2 as pb
 from slotline.v1 import inference_pb2_grpc, tokenizer_pb2_grpc
 
@@ -104,7 +104,7 @@ def joined(messages):
 
 def settings_from(*arguments):
     """The settings that `slotline serve` makes of these arguments."""
-    with mock.patch("slotline.server.process.run", return_value=0) as run:
+    with mock.patch("slotline.server.app.process.run", return_value=0) as run:
         typer.main.get_command(cli.app).main(["serve", *map(str, arguments)], standalone_mode=False)
     return run.call_args.args[0]
 

@@ -9,24 +9,28 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-# A layer may import only those with a higher number. Modules directly in server/ put them together.
+# A room may import only those with a higher number.
 DEPTH = {
-    "rpc": 0,
-    "rest": 0,
-    "generation": 1,
-    "engine": 2,
-    "models": 3,
-    "kernels": 4,
-    "ranks": 5,
-    "telemetry": 5,
-    "security": 5,
-    "errors": 6,
+    "app": 0,
+    "rpc": 1,
+    "rest": 1,
+    "generation": 2,
+    "text": 3,
+    "engine": 3,
+    "checkpoints": 4,
+    "models": 5,
+    "kernels": 6,
+    "parallel": 7,
+    "telemetry": 8,
+    "security": 8,
+    "limits": 8,
+    "errors": 9,
 }
 WIRE = ("slotline.v1", "google.protobuf", "google.rpc", "grpc", "grpc_status", "grpc_health")
 WITHOUT_TORCH = [
-    "slotline.server.engine.scheduler",
-    "slotline.server.engine.slots",
-    "slotline.server.engine.prefix_tree",
+    "slotline.server.engine.scheduler.scheduler",
+    "slotline.server.engine.cache.slots",
+    "slotline.server.engine.cache.prefix_tree",
     "slotline.server.cli",
     "slotline.client._bench.run",
     "slotline.client._clients",
@@ -58,7 +62,7 @@ def is_allowed(module, imported):
     if within(module, "slotline.client"):
         return not within(imported, "slotline.server", "torch")
     ours, theirs = layer_of(module), layer_of(imported)
-    if ours not in DEPTH:
+    if DEPTH.get(ours, 0) == 0:
         return not within(imported, "slotline.v1", "google.protobuf")
     if within(imported, *WIRE):
         return ours == "rpc"
@@ -95,9 +99,9 @@ def test_every_server_package_has_a_depth():
         ("server.engine.__init__", "from .. import generation"),
         ("server.kernels.gpu.norm", "def late():\n    from ...models import spec"),
         ("server.models.spec", "import slotline.server.engine.request"),
-        ("server.generation.call", "from ..settings import Settings"),
+        ("server.generation.call", "from ..app.settings import Settings"),
         ("server.generation.call", "from slotline.v1 import inference_pb2"),
-        ("server.lifecycle", "from google.protobuf.message import Message"),
+        ("server.app.lifecycle", "from google.protobuf.message import Message"),
         ("server.rest.routes", "from ..rpc import requests"),
         ("client.commands", "from slotline.server import cli"),
     ],

@@ -1,6 +1,6 @@
 """Small chat templates that write tools and calls as three families of checkpoints do."""
 
-from slotline.server.generation.tools import formats
+from slotline.server.text.tools import formats
 
 from tests import folders
 

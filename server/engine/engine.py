@@ -8,12 +8,12 @@ from collections.abc import Callable
 from functools import partial
 from queue import Empty, SimpleQueue
 
-from .leeway import Leeway
 from .options import EngineInfo
 from .request import Report, Request
-from .runner import Launch, Runner
-from .scheduler import Scheduler
-from .step import Step
+from .runner.runner import Launch, Runner
+from .scheduler.scheduler import Scheduler
+from .scheduler.step import Step
+from .slack import Slack
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ class Engine:
         self.info = info
         # When the thread last finished a step or left idleness, by time.monotonic(); None while it is idle.
         self.busy_since: float | None = None
-        self.leeway = Leeway()
+        self.slack = Slack()
         self._scheduler = scheduler
         self._runner = runner
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
@@ -61,7 +61,7 @@ class Engine:
                         self.busy_since = None
                         self._read_inbox(timeout=None)
                     else:
-                        self._linger()
+                        self._delay_planning()
                         self._read_inbox(timeout=0)
                     self.busy_since = time.monotonic()
                     with self._runner.phase("step"):
@@ -73,16 +73,16 @@ class Engine:
             self._deliver(Report(fatal=_describe(error)))
         self.busy_since = None
 
-    def _linger(self) -> None:
+    def _delay_planning(self) -> None:
         """Plans late, so that a request that arrives during a step joins the next, and not the one after."""
-        if not self._launches or self._scheduler.has_waiting or not (seconds := self.leeway.affordable()):
+        if not self._launches or self._scheduler.has_waiting or not (seconds := self.slack.affordable()):
             return
-        with self._runner.phase("linger"):
+        with self._runner.phase("slack"):
             self._report()
             began = time.monotonic()
             while not self._scheduler.has_waiting and (left := began + seconds - time.monotonic()) > 0:
                 self._read_inbox(left)
-            self.leeway.spend(time.monotonic() - began)
+            self.slack.spend(time.monotonic() - began)
 
     def _step(self) -> None:
         with self._runner.phase("plan"):
@@ -131,7 +131,7 @@ class Engine:
             while not launch.done():
                 late = False
                 self._read_inbox(_POLL_SECONDS)
-        self.leeway.record(late, waited=time.monotonic() - began)
+        self.slack.record(late, waited=time.monotonic() - began)
 
     def _recover(self, error: Exception) -> None:
         log.error("A step failed", exc_info=error)

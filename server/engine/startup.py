@@ -8,21 +8,21 @@ from contextlib import contextmanager
 import torch
 
 from .. import kernels
+from ..checkpoints import quantization
+from ..checkpoints.checkpoint import Checkpoint
+from ..checkpoints.model_loader import load_model
 from ..errors import StartupError
 from ..kernels.quantized import FP8
-from ..models import quantization
-from ..models.checkpoint import Checkpoint
 from ..models.interface import EncoderDecoder
-from ..models.loading import load_model
-from ..ranks.group import Ranks
-from . import hardware, scoring, warmup
+from ..parallel.group import Ranks
 from .engine import Engine
 from .options import EngineInfo, EngineOptions
-from .passes import Passes
-from .rows import Rows
-from .runner import Runner
-from .scheduler import Limits, Scheduler
-from .shared_passes import SharedPasses
+from .runner import hardware, logprobs, warmup
+from .runner.parallel_worker import SharedPasses
+from .runner.rows import Rows
+from .runner.runner import Runner
+from .runner.worker import Passes
+from .scheduler.scheduler import Limits, Scheduler
 
 log = logging.getLogger(__name__)
 
@@ -122,7 +122,7 @@ def _make_ready(
 ) -> int:
     """Compiles the kernels, allocates the pool and captures the graphs. Returns the number of slots."""
     on_gpu, began = passes.device.type == "cuda", time.monotonic()
-    working_bytes = scoring.working_bytes(passes.model.dimensions.vocab_size)
+    working_bytes = logprobs.working_bytes(passes.model.dimensions.vocab_size)
     if on_gpu:
         torch.set_num_threads(1)  # idle OpenMP threads would spin after every large upload
         working_bytes += warmup.compile_kernels(passes, rehearse)

@@ -2,8 +2,8 @@
 
 import random
 
+from ..errors import CallError, Code
 from .call import Call
-from .errors import CallError, Code
 from .query import Query, Text, Tokens
 
 _TOKENS_PER_PLACE = 1024

@@ -6,12 +6,13 @@ import time
 from collections.abc import Callable
 
 from ..engine.request import Ending, Outcome, Request, Score
+from ..errors import CallError, Code
 from ..telemetry.record import Generation
+from ..text.conversation import Chat
 from .delta import Delta, Finish, FinishReason, Timing, Usage
-from .errors import CallError, Code
 from .model import ServedModel
 from .pacer import Pacer
-from .query import Chat, Query
+from .query import Query
 from .transcript import Transcript
 
 # How far a stream's reader may fall behind, in tokens. Each logprob that comes with one counts as another.

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from .query import ToolCall
+from ..text.conversation import ToolCall
 
 
 class FinishReason(Enum):

@@ -8,14 +8,15 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from enum import Enum, auto
 from typing import TYPE_CHECKING
 
+from .. import limits
 from ..engine.request import Load, Outcome, Report, Request
+from ..errors import CallError, Code, quote
 from ..telemetry.record import Levels, Record
 from ..telemetry.telemetry import Telemetry
-from . import limits, preparation, validation
+from . import preparation, validation
 from .backlog import Backlog, guess_tokens
 from .call import Call
 from .delta import FinishReason
-from .errors import CallError, Code, quote
 from .model import ServedModel
 from .pacer import Pacer
 from .query import Query, Tokens
@@ -176,7 +177,7 @@ class Generator:
                     self.telemetry.add_abort((call.timing.total or 0) - call.aborted_at)
             self._backlog.release(call)
             self._release_id(call)
-        self._pacer.lateness = self._engine.leeway.lateness
+        self._pacer.lateness = self._engine.slack.lateness
         self._pacer.release()
 
     # The server's life.

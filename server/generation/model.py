@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ..engine.options import EngineInfo
-from .chat import ChatTemplate
-from .constraints.compiler import Compiler
-from .errors import CallError, Code
-from .tokenizer import Tokenizer
+from ..errors import CallError, Code
+from ..text.chat import ChatTemplate
+from ..text.constraints.compiler import Compiler
+from ..text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)

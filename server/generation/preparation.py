@@ -6,8 +6,8 @@ from collections.abc import Awaitable, Sequence
 from typing import TypeVar
 
 from ..engine.request import Request
+from ..text.constraints import grammars
 from . import texts, validation
-from .constraints import grammars
 from .model import ServedModel
 from .query import Query, Tokens
 
@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 def prepare(query: Query, model: ServedModel) -> asyncio.Future[Request]:
     """A short, unconstrained query is done at once. Cancelling the future abandons the work."""
-    source, field = query.input, grammars.constrained_field(query)
+    source, field = query.input, grammars.constrained_field(query.constraint, query.chat)
     prompt = _done(source.ids) if isinstance(source, Tokens) else texts.tokenize(source, model)
     if prompt.done() and not field:
         return _done(validation.build_request(query, prompt.result(), model))
@@ -30,7 +30,9 @@ async def _finish(query: Query, prompt: Awaitable[Sequence[int]], field: str, mo
     if not field:
         return request
     tools = model.chat_template.tools if model.chat_template else None
-    matcher = await model.require_compiler(field).compile(query, field, tools)
+    matcher = await model.require_compiler(field).compile(
+        query.constraint, query.chat, query.stop_ids, field, tools
+    )
     return dataclasses.replace(request, constraint=matcher)
 
 

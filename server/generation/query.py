@@ -6,7 +6,9 @@ copying them.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+
+from ..text.constraints.kinds import Constraint
+from ..text.conversation import Chat
 
 # Carries a request's id in both directions, on gRPC and on HTTP, where a proxy can route by it.
 ID_HEADER = "slotline-request-id"
@@ -19,67 +21,8 @@ class Text:
 
 
 @dataclass(slots=True)
-class Tool:
-    name: str
-    description: str = ""
-    parameters_json_schema: str = ""  # empty: it takes no arguments
-    strict: bool = False  # its arguments fit the schema even when calling it is the model's choice
-
-
-@dataclass(slots=True)
-class ToolCall:
-    id: str
-    name: str
-    arguments_json: str
-
-
-@dataclass(slots=True)
-class Message:
-    role: str
-    content: str
-    tool_calls: Sequence[ToolCall] = ()
-    tool_call_id: str = ""
-
-
-@dataclass(slots=True)
-class Chat:
-    messages: Sequence[Message]
-    template_arguments: Mapping[str, Any] = field(default_factory=dict)
-    continue_final_message: bool = False
-    allow_special_tokens: bool = False
-
-    tools: Sequence[Tool] = ()
-    require_tool_call: bool = False
-    required_tool: str = ""  # with require_tool_call: the answer is one call, of this tool
-    single_tool_call: bool = False  # an answer's calls after the first are dropped, or never made if required
-
-
-@dataclass(slots=True)
 class Tokens:
     ids: Sequence[int]
-
-
-@dataclass(slots=True)
-class JsonSchema:
-    text: str
-
-
-@dataclass(slots=True)
-class Regex:
-    text: str
-
-
-@dataclass(slots=True)
-class Choices:
-    options: Sequence[str]
-
-
-@dataclass(slots=True)
-class LarkGrammar:
-    text: str
-
-
-Constraint = JsonSchema | Regex | Choices | LarkGrammar
 
 
 @dataclass(slots=True)
@@ -116,3 +59,7 @@ class Query:
     top_logprobs: int = 0
     prompt_logprobs: bool = False
     keep_special_tokens: bool = False
+
+    @property
+    def chat(self) -> Chat | None:
+        return self.input if isinstance(self.input, Chat) else None

@@ -5,10 +5,9 @@ import random
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from .. import limits
 from ..engine.request import Sampling
-from ..errors import StartupError
-from . import limits
-from .errors import invalid
+from ..errors import StartupError, invalid
 from .query import SamplingChoices
 
 # Below this temperature, sampling cannot be told from greedy decoding, and dividing by it overflows.

@@ -4,10 +4,11 @@ import asyncio
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from . import limits
-from .detokenizer import Detokenizer
+from .. import limits
+from ..text.conversation import Chat
+from ..text.detokenizer import Detokenizer
 from .model import ServedModel
-from .query import Chat, Text
+from .query import Text
 
 # Several, so that short prompts get past a long one. Threads start only when they are needed.
 _workers = ThreadPoolExecutor(max_workers=4, thread_name_prefix="tokenizer")

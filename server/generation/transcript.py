@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 
 from ..engine.request import Request, Score
-from .constraints.matcher import Matcher
+from ..errors import CallError
+from ..text.constraints.matcher import Matcher
+from ..text.conversation import Chat
+from ..text.detokenizer import Detokenizer
+from ..text.stops import StopScanner
+from ..text.tools.scanner import CallScanner
 from .delta import Delta, FinishReason, TokenLogprob
-from .detokenizer import Detokenizer
-from .errors import CallError
 from .model import ServedModel
-from .query import Chat, Query
-from .stops import StopScanner
-from .tools.scanner import CallScanner
+from .query import Query
 
 # Keeps a delta far below a client's 4 MiB limit, and the event loop's turn short.
 _LOGPROBS_PER_DELTA = 1024

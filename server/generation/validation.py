@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 
+from .. import limits
 from ..engine.options import EngineInfo
 from ..engine.request import Request
-from . import limits, sampling
-from .constraints import grammars
-from .errors import CallError, Code, ContextLengthError, invalid, quote
+from ..errors import CallError, Code, ContextLengthError, invalid, quote
+from ..text.constraints import grammars
+from ..text.conversation import Chat
+from . import sampling
 from .model import ServedModel
-from .query import Chat, Query, Text, Tokens
+from .query import Query, Text, Tokens
 
 _INPUT_FIELDS = {Text: "prompt", Chat: "chat", Tokens: "tokens"}
 
@@ -37,8 +39,11 @@ def check_query(query: Query, model: ServedModel) -> None:
             raise invalid("stopping.strings", "has an empty string, which would match at once: remove it")
         limits.check_bytes("stopping.strings", len(string.encode()), limits.STOP_STRING_BYTES)
 
-    if field := grammars.constrained_field(query):
-        grammars.check(query, field)
+    if field := grammars.constrained_field(query.constraint, query.chat):
+        if query.min_new_tokens or query.ignore_eos:
+            other = "stopping.ignore_eos" if query.ignore_eos else "stopping.min_new_tokens"
+            raise invalid(other, f"cannot be used with {field}, which decides where the answer may end")
+        grammars.check(query.constraint, query.chat, field)
         model.require_compiler(field)
 
 

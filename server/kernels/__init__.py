@@ -1,4 +1,4 @@
-"""Kernels in Triton for GPUs and in C for CPUs, and their torch twins. They know no model and no request."""
+"""Kernels in Triton for GPUs and in C for CPUs, and their torch references. They know no model."""
 
 import torch
 

@@ -1,4 +1,4 @@
-"""The operations that the GPU's kernels, the CPU's and their torch twins all provide.
+"""The operations that the GPU's kernels, the CPU's and their torch references all provide.
 
 Shapes: T tokens in a flat batch, H query heads, G key/value heads, D head size, S slots, V vocabulary,
 R rows. Inputs are contiguous unless a docstring says otherwise. A cache has the activations' dtype or FP8,

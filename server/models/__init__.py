@@ -1,0 +1,1 @@
+"""Specs, families, blocks and forward passes. It reads no file."""

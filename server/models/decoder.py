@@ -11,7 +11,7 @@ from ..kernels.interface import Norm, Scoring
 from .feed_forward import DenseBlock, MixtureBlock
 from .interface import Batch, Dimensions
 from .linear import Linear, Writer
-from .rotary import Rotary
+from .rope import Rotary
 from .spec import DecoderSpec, Dense
 from .weights import Weights
 

@@ -5,7 +5,7 @@ from typing import get_args
 
 from ..errors import StartupError
 from ..kernels.interface import Activation, Heads
-from .rotary import Rotary
+from .rope import Rotary
 
 
 @dataclass(frozen=True)

@@ -1,60 +1,34 @@
-"""Hands a model its parts by name and shape, wherever their values come from."""
+"""How a model asks for its parts: by name and shape, wherever their values come from."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from ..kernels.interface import Activation, Kernels, Norm
 from ..kernels.quantized import Matrix
-from . import quantization
-from .layout import Layout
 from .linear import Linear, Writer
-from .sources import Cut, Shape, Source, Wanted
-from .spec import Spec
+
+Shape = tuple[int, ...]
 
 
-@dataclass(frozen=True)
-class Recipe:
-    spec: Spec
-    layout: Layout
+class Weights(Protocol):
+    """What it returns is on the device, and already quantized and cut to this rank's share."""
+
     kernels: Kernels
+    device: torch.device
     dtype: torch.dtype
-    quantize: torch.dtype | None = None  # the dtype of the layers' matrices, if it has eight bits
 
-
-class Weights:
-    """`by_head`, `summed` and `_cut` are where sharding.py steps in."""
-
-    def __init__(self, source: Source, recipe: Recipe) -> None:
-        self.kernels = recipe.kernels
-        self.device = source.device
-        self.dtype = recipe.dtype
-        self._source = source
-        self._spec = recipe.spec
-        self._layout = recipe.layout
-        self._quantize = recipe.quantize
-
-    def tensor(self, part: str, layer: int, shape: Shape, kind: str = "weight") -> Tensor:
-        wanted = self._wanted(part, layer, shape, kind)
-        return self._source.tensor(wanted, torch.float32 if wanted.stored.offset else self.dtype)
+    def tensor(self, part: str, layer: int, shape: Shape, kind: str = "weight") -> Tensor: ...
 
     def matrix(self, part: str, layer: int, shape: Shape) -> Matrix:
         """One that may be quantized."""
-        if self._quantize is None:
-            return self.tensor(part, layer, shape)
-        wanted = self._wanted(part, layer, shape, "weight")
-        return quantization.load(self._source, wanted, self.dtype, self._quantize)
 
     def computed(self, make: Callable[[], Tensor]) -> Tensor:
-        """A table that no checkpoint holds. Arithmetic on placeholders would import torch's compiler."""
-        return torch.empty(0, device=self.device) if self.device.type == "meta" else make()
+        """A table that no checkpoint holds."""
 
-    def norm(self, part: str, layer: int = 0, *, centered: bool = False, width: int = 0) -> Norm:
-        shape = (width or self._spec.hidden_size,)
-        bias = self.tensor(part, layer, shape, "bias") if centered else None
-        return Norm(self.tensor(part, layer, shape), self._spec.norm_eps, bias, centered)
+    def norm(self, part: str, layer: int = 0, *, centered: bool = False, width: int = 0) -> Norm: ...
 
     def linear(
         self,
@@ -66,31 +40,12 @@ class Weights:
         norm: Norm | None = None,
         activation: Activation | None = None,
         gated: bool = False,
-    ) -> Linear:
-        biases = self.tensor(part, layer, shape[:1], "bias") if bias else None
-        matrix = self.matrix(part, layer, shape)
-        weight = self.kernels.prepare(matrix) if isinstance(matrix, Tensor) else matrix
-        return Linear(self.kernels, weight, biases, norm, activation, gated)
+    ) -> Linear: ...
 
-    def embedding_and_head(self, norm: Norm) -> tuple[Tensor, Linear]:
-        """A tied matrix may be stored under either name or both. If two are stored and differ, both count."""
-        parts = ["embedding", "head"]
-        if self._spec.tied_head:
-            parts = [part for part in parts if self._source.holds(self._layout.stored(part))] or parts[:1]
-        matrices = [self.tensor(part, 0, (self._spec.vocab_size, self._spec.hidden_size)) for part in parts]
-        if self._spec.tied_head and len(matrices) == 2 and torch.equal(*matrices):
-            matrices.pop()
-        return matrices[0], Linear(self.kernels, self.kernels.prepare(matrices[-1]), norm=norm)
+    def embedding_and_head(self, norm: Norm) -> tuple[Tensor, Linear]: ...
 
     def by_head(self, make: Callable[[int], Tensor]) -> Tensor:
         """`make` gives a value for each of so many query heads."""
-        return make(self._spec.heads.query).to(self.device)
 
     def summed(self, write: Writer) -> Writer:
-        return write
-
-    def _cut(self, part: str, layer: int, shape: Shape) -> Cut | None:
-        return None
-
-    def _wanted(self, part: str, layer: int, shape: Shape, kind: str) -> Wanted:
-        return Wanted(self._layout.stored(part), layer, kind, shape, self._cut(part, layer, shape))
+        """Under tensor parallelism, this adds the all-reduce."""

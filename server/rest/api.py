@@ -4,9 +4,9 @@ from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
+from ..errors import CallError
 from ..generation.call import Call
 from ..generation.delta import FinishReason
-from ..generation.errors import CallError
 from ..generation.model import ServedModel
 from ..generation.query import Query
 from . import statuses

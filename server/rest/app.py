@@ -7,7 +7,7 @@ from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse, PlainTextResponse, Response
 from starlette.exceptions import HTTPException
 
-from ..generation.errors import CallError, Code, quote, unauthenticated
+from ..errors import CallError, Code, quote, unauthenticated
 from ..generation.generator import Generator, State
 from ..security import Security
 from . import statuses

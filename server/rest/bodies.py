@@ -9,8 +9,8 @@ from pydantic import BaseModel, BeforeValidator, FailFast, Field, ValidationErro
 from pydantic_core import PydanticCustomError, from_json
 from starlette.requests import Request
 
-from ..generation import limits
-from ..generation.errors import CallError, Code, invalid
+from .. import limits
+from ..errors import CallError, Code, invalid
 from .statuses import RouteError
 
 # Parsing holds the GIL for as long as it takes, and that depends on the values far more than on the bytes.

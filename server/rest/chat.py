@@ -6,12 +6,13 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field
 from pydantic_core import PydanticCustomError, to_json
 
-from ..generation import limits
+from .. import limits
+from ..errors import invalid
 from ..generation.call import Call
 from ..generation.delta import TokenLogprob
-from ..generation.errors import invalid
 from ..generation.model import ServedModel
-from ..generation.query import Chat, Message, Query, Tool, ToolCall
+from ..generation.query import Query
+from ..text.conversation import Chat, Message, Tool, ToolCall
 from .api import FINISH_REASONS, finite
 from .bodies import Fields, Integer, Many
 from .openai import Completion

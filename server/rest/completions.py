@@ -9,10 +9,10 @@ from pydantic import BeforeValidator, Field
 from ..generation import texts
 from ..generation.call import Call
 from ..generation.delta import TokenLogprob
-from ..generation.detokenizer import Detokenizer
 from ..generation.model import ServedModel
 from ..generation.query import Query
-from ..generation.tokenizer import Tokenizer
+from ..text.detokenizer import Detokenizer
+from ..text.tokenizer import Tokenizer
 from .api import FINISH_REASONS, finite
 from .bodies import Integer, Many
 from .openai import Completion

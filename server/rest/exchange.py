@@ -10,8 +10,8 @@ from pydantic_core import to_json
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
-from ..generation import limits
-from ..generation.errors import CallError, server_fault, unauthenticated
+from .. import limits
+from ..errors import CallError, server_fault, unauthenticated
 from ..generation.generator import Generator
 from ..generation.query import ID_HEADER, Query
 from ..security import Security

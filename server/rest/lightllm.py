@@ -8,11 +8,12 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field, PlainValidator
 from pydantic_core import PydanticCustomError, to_json
 
+from ..errors import CallError, invalid
 from ..generation.call import Call
-from ..generation.detokenizer import Detokenizer
-from ..generation.errors import CallError, invalid
 from ..generation.model import ServedModel
-from ..generation.query import ID_HEADER, JsonSchema, Query, Regex
+from ..generation.query import ID_HEADER, Query
+from ..text.constraints.kinds import JsonSchema, Regex
+from ..text.detokenizer import Detokenizer
 from .api import FINISH_REASONS, Api, finite
 from .bodies import Integer, OneOrMany, Unsupported
 from .options import Options, Prompt, seed_of

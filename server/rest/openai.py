@@ -9,10 +9,12 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field
 from pydantic_core import to_json
 
+from ..errors import invalid
 from ..generation.call import Call
-from ..generation.errors import invalid
 from ..generation.model import ServedModel
-from ..generation.query import ID_HEADER, Chat, JsonSchema, Query, Text, Tokens
+from ..generation.query import ID_HEADER, Query, Text, Tokens
+from ..text.constraints.kinds import JsonSchema
+from ..text.conversation import Chat
 from .api import Api
 from .bodies import Fields, Integer, OneOrMany
 from .options import Options

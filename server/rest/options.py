@@ -8,8 +8,9 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field, PlainValidator, TypeAdapter, ValidationError
 from pydantic_core import PydanticCustomError
 
-from ..generation.errors import invalid
-from ..generation.query import Chat, Query, SamplingChoices, Text, Tokens
+from ..errors import invalid
+from ..generation.query import Query, SamplingChoices, Text, Tokens
+from ..text.conversation import Chat
 from .bodies import Fields, Integer, Many, TokenId
 
 CHOICES = 256  # in one request: prompts times n

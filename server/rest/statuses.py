@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ..generation.errors import CallError, Code, ContextLengthError
+from ..errors import CallError, Code, ContextLengthError
 
 _STATUSES = {
     Code.INVALID_ARGUMENT: 400,

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 
 import grpc
 
-from ..generation.errors import CallError, server_fault, unauthenticated
+from ..errors import CallError, server_fault, unauthenticated
 from ..generation.generator import Generator
 from ..security import Security
 from ..telemetry.record import Record

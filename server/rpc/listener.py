@@ -9,8 +9,8 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 from slotline.v1 import inference_pb2_grpc, tokenizer_pb2_grpc
 
+from .. import limits
 from ..errors import StartupError
-from ..generation import limits
 from ..generation.generator import Generator, State
 from ..security import Security, Tls, read_pem
 from .calls import Calls

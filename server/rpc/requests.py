@@ -6,23 +6,11 @@ from google.protobuf import struct_pb2
 from slotline.v1 import inference_pb2 as pb
 from slotline.v1 import tokenizer_pb2
 
-from ..generation import limits
-from ..generation.errors import invalid
-from ..generation.query import (
-    Chat,
-    Choices,
-    Constraint,
-    JsonSchema,
-    LarkGrammar,
-    Message,
-    Query,
-    Regex,
-    SamplingChoices,
-    Text,
-    Tokens,
-    Tool,
-    ToolCall,
-)
+from .. import limits
+from ..errors import invalid
+from ..generation.query import Query, SamplingChoices, Text, Tokens
+from ..text.constraints.kinds import Choices, Constraint, JsonSchema, LarkGrammar, Regex
+from ..text.conversation import Chat, Message, Tool, ToolCall
 
 
 def read_query(request: pb.GenerateRequest) -> Query:

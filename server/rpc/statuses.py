@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 import grpc
 from google.rpc import error_details_pb2, status_pb2
 
-from ..generation.errors import CallError, Code
+from ..errors import CallError, Code
 
 Context = grpc.aio.ServicerContext[Any, Any]
 

@@ -13,8 +13,8 @@ import typer
 from google.protobuf import json_format
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from slotline.server import cli
+from slotline.server.app.settings import Settings
 from slotline.server.engine.options import EngineOptions
-from slotline.server.settings import Settings
 from slotline.v1 import inference_pb2 as pb
 
 from tests.e2e.helpers import ENDLESS
@@ -58,7 +58,7 @@ def test_bad_flags(flags):
 
 
 def test_help_and_listening_need_no_slow_import():
-    code = "import sys, slotline.server.cli, slotline.server.process; print(*sys.modules)"
+    code = "import sys, slotline.server.cli, slotline.server.app.process; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert not {"torch", "transformers", "tokenizers", "fastapi", "opentelemetry.sdk"} & set(modules.split())
 
@@ -106,7 +106,7 @@ def test_a_start_up_failure_gives_the_cause_and_no_traceback(tmp_path):
 
 FAULTY = """
 from slotline.server import cli
-from slotline.server.engine.scheduler import Scheduler
+from slotline.server.engine.scheduler.scheduler import Scheduler
 
 submit = Scheduler.submit
 Scheduler.submit = lambda self, request: 1 / 0 if request.priority else submit(self, request)

@@ -7,9 +7,9 @@ from unittest import mock
 import jsonschema
 import numpy as np
 import pytest
-from slotline.server.engine.admission import OutputLengths
-from slotline.server.generation.constraints import trial
-from slotline.server.generation.constraints.matcher import Matcher
+from slotline.server.engine.scheduler.admission import OutputLengths
+from slotline.server.text.constraints import trial
+from slotline.server.text.constraints.matcher import Matcher
 from slotline.v1 import inference_pb2 as pb
 
 from tests import folders

@@ -5,8 +5,8 @@ import threading
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import proto_reflection_descriptor_database as reflection
-from slotline.server import lifecycle, loading
-from slotline.server.engine.runner import Runner
+from slotline.server.app import lifecycle, loading
+from slotline.server.engine.runner.runner import Runner
 from slotline.server.errors import StartupError
 from slotline.server.generation.generator import State
 from slotline.v1 import inference_pb2 as pb

@@ -9,11 +9,11 @@ import grpc
 import pytest
 from google.rpc import error_details_pb2
 from grpc_status import rpc_status
+from slotline.server.app.settings import Settings
 from slotline.server.engine.request import Load
 from slotline.server.generation import call, workload
 from slotline.server.generation.backlog import Backlog
 from slotline.server.rpc import load_reports
-from slotline.server.settings import Settings
 from slotline.v1 import inference_pb2 as pb
 
 from tests.e2e.helpers import ENDLESS, Steps, live_call, random_ids, refused

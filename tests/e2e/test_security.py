@@ -7,9 +7,9 @@ import httpx
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from slotline.client import Client
+from slotline.server.app.settings import Settings
 from slotline.server.errors import StartupError
 from slotline.server.security import Security, read_keys
-from slotline.server.settings import Settings
 from slotline.v1 import inference_pb2 as pb
 
 from tests.certificates import Authority

@@ -6,8 +6,9 @@ from unittest import mock
 import jsonschema
 import pytest
 from slotline.client import Client
-from slotline.server.generation.constraints import grammars
-from slotline.server.generation.query import Chat, Message, Query, Tool
+from slotline.server.generation.query import Query
+from slotline.server.text.constraints import grammars
+from slotline.server.text.conversation import Chat, Message, Tool
 from slotline.v1 import inference_pb2 as pb
 
 from tests.e2e.helpers import refused

@@ -3,9 +3,9 @@
 import time
 
 import pytest
-from slotline.server import lifecycle, watchdog
-from slotline.server.engine.runner import Runner
-from slotline.server.watchdog import Watchdog
+from slotline.server.app import lifecycle, watchdog
+from slotline.server.app.watchdog import Watchdog
+from slotline.server.engine.runner.runner import Runner
 from slotline.v1 import inference_pb2 as pb
 
 from tests.e2e.helpers import ENDLESS, Steps
@@ -53,8 +53,9 @@ def test_a_slow_device_stays_healthy(bare_folder, monkeypatch):
 
 HANGING = """
 import threading
-from slotline.server import cli, watchdog
-from slotline.server.engine.runner import Runner
+from slotline.server import cli
+from slotline.server.app import watchdog
+from slotline.server.engine.runner.runner import Runner
 
 forward = Runner.forward
 

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 
 from slotline.server.engine.request import Score
-from slotline.server.engine.step import Chunk, StepResult
+from slotline.server.engine.scheduler.step import Chunk, StepResult
 
 
 class Fault(Exception):

@@ -3,10 +3,10 @@
 import random
 
 import pytest
-from slotline.server.engine.layout import lay_out_decoder
 from slotline.server.engine.request import Request
-from slotline.server.engine.scheduler import Limits, Scheduler
-from slotline.server.engine.step import StepResult
+from slotline.server.engine.runner.batch import lay_out_decoder
+from slotline.server.engine.scheduler.scheduler import Limits, Scheduler
+from slotline.server.engine.scheduler.step import StepResult
 
 EOS = frozenset([0])
 

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import torch
-from slotline.server.engine import hardware
+from slotline.server.engine.runner import hardware
 from slotline.server.errors import StartupError
 
 from tests import folders

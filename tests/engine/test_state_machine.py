@@ -5,10 +5,9 @@ import random
 from collections import Counter, defaultdict
 
 import pytest
-from slotline.server.engine import admission
 from slotline.server.engine.engine import Engine
 from slotline.server.engine.request import Outcome, Request
-from slotline.server.engine.scheduler import Limits, Scheduler
+from slotline.server.engine.scheduler.scheduler import Limits, Scheduler, admission
 
 from .fake_runner import FakeRunner, next_token, score_of
 

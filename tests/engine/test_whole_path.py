@@ -7,8 +7,8 @@ import random
 import pytest
 import torch
 from slotline.server import kernels
-from slotline.server.engine import graphs
-from slotline.server.engine.passes import Passes
+from slotline.server.engine.runner import graphs
+from slotline.server.engine.runner.worker import Passes
 from slotline.v1.inference_pb2 import FINISH_REASON_ABORTED
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import LlamaConfig, LlamaForCausalLM
@@ -94,7 +94,7 @@ def test_a_cpu_reads_no_unwritten_slot(tmp_path):
 def test_interpreted_kernels_on_padded_steps(tmp_path, monkeypatch, gpu):  # noqa: F811
     monkeypatch.setattr(kernels, "for_device", lambda device: gpu)
     monkeypatch.setattr(graphs.Direct, "size_for", lambda self, count: 1 << (count - 1).bit_length())
-    monkeypatch.setattr("slotline.server.engine.layout._SHARED_KEYS", 16)
+    monkeypatch.setattr("slotline.server.engine.runner.batch._SHARED_KEYS", 16)
     rng = random.Random(0)
     shared = ids(rng, 20)
     check_in_float32(

@@ -5,7 +5,7 @@ import pytest
 import torch
 from slotline.server.kernels.quantized import FP8, Quantized
 
-# Of the error's norm, against a float32 twin on the same rounded inputs: a few roundings of the dtype.
+# Of the error's norm, against a float32 reference on the same rounded inputs: a few roundings of the dtype.
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 1.5e-3, torch.bfloat16: 1e-2}
 
 
@@ -29,7 +29,7 @@ class Target:
 
 
 def exact(tensor):
-    """A float32 copy on the CPU, for a twin."""
+    """A float32 copy on the CPU, for a reference."""
     if isinstance(tensor, Quantized):
         return Quantized(tensor.values.cpu(), tensor.scales.cpu())
     return None if tensor is None else tensor.to("cpu", torch.float32, copy=True)

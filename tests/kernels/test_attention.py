@@ -1,4 +1,4 @@
-"""Attention against its twin, over shuffled slots in a pool that is otherwise NaN."""
+"""Attention against its reference, over shuffled slots in a pool that is otherwise NaN."""
 
 from dataclasses import replace
 
@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from slotline.server.kernels import twins
+from slotline.server.kernels import reference
 from slotline.server.kernels.interface import Heads, Scoring, Spans
 
 from .conftest import Target, exact
@@ -43,11 +43,15 @@ def compare(
     queries = target.random(size, heads.query, heads.size, scale=2)
     scoring = scoring or Scoring(heads.size**-0.5)
 
-    twin_plan = twins.plan_attention(
-        torch.from_numpy(twins.pack_spans(spans, heads, tokens)), table, positions, heads, causal
+    reference_plan = reference.plan_attention(
+        torch.from_numpy(reference.pack_spans(spans, heads, tokens)), table, positions, heads, causal
     )
-    twin_scoring = replace(scoring, slopes=exact(scoring.slopes), distance_bias=exact(scoring.distance_bias))
-    expected = twins.attend(exact(queries[:tokens]), exact(cache[:, first_slot:]), twin_plan, twin_scoring)
+    reference_scoring = replace(
+        scoring, slopes=exact(scoring.slopes), distance_bias=exact(scoring.distance_bias)
+    )
+    expected = reference.attend(
+        exact(queries[:tokens]), exact(cache[:, first_slot:]), reference_plan, reference_scoring
+    )
 
     packed, padded = target.ints(gpu.pack_spans(spans, heads, size)), target.ints([*positions.tolist(), 0, 0])
     plan = gpu.plan_attention(packed, target.ints(table + first_slot), padded, heads, causal)

@@ -1,4 +1,4 @@
-"""The C kernels against their twins, compiled for each width of vector that this processor can run."""
+"""The C kernels against their references, compiled for each width of vector that this processor can run."""
 
 import shutil
 from dataclasses import replace
@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from slotline.server.kernels import cpu, twins
+from slotline.server.kernels import cpu, reference
 from slotline.server.kernels.cpu import library, products
 from slotline.server.kernels.interface import Heads, Norm, Scoring, Spans
 
@@ -50,8 +50,8 @@ def test_norm(target, count, width, centered):
     x, residual = target.random(count, width) + 0.5, target.random(count, width)
     norm, wide_norm = make_norm(target, width, centered)
     for either in (norm, wide_norm):
-        target.check(cpu.norm(x, either), twins.norm(exact(x), wide_norm))
-    expected = twins.norm(exact(x), wide_norm, exact(residual))
+        target.check(cpu.norm(x, either), reference.norm(exact(x), wide_norm))
+    expected = reference.norm(exact(x), wide_norm, exact(residual))
     target.check(cpu.norm(x, norm, residual), expected)
 
 
@@ -62,13 +62,15 @@ def test_linear(target, kind, count, rows, depth):
     rows *= 2 if "gated" in options else 1
     x, weight = target.random(count, depth), target.random(rows, depth, scale=depth**-0.5)
     bias = target.random(rows) if "bias" in options else None
-    norm, twin_norm = make_norm(target, depth, options["norm"]) if "norm" in options else (None, None)
+    norm, reference_norm = make_norm(target, depth, options["norm"]) if "norm" in options else (None, None)
     # The row after the last must stay as it is.
     buffers = {name: target.random(count + 1, rows) for name in ("residual", "out") if name in options}
     before = {name: exact(buffer) for name, buffer in buffers.items()}
     shared = {"activation": options.get("activation"), "gated": "gated" in options}
-    twin_into = {name: buffer[:count] for name, buffer in before.items()}
-    expected = twins.linear(exact(x), exact(weight), exact(bias), norm=twin_norm, **shared, **twin_into)
+    reference_into = {name: buffer[:count] for name, buffer in before.items()}
+    expected = reference.linear(
+        exact(x), exact(weight), exact(bias), norm=reference_norm, **shared, **reference_into
+    )
 
     strips = cpu.prepare(weight)
     assert isinstance(strips, products.Strips)
@@ -93,7 +95,7 @@ def test_a_token_has_the_same_product_in_any_batch(target):
 def test_activations_value_by_value(target, activation):
     values = torch.cat((torch.linspace(-12, 12, 997), torch.tensor([-1e30, -90, 90, 1e30, torch.nan])))
     x, weight = values[:, None].repeat(1, 2).to(target.dtype), torch.tensor([[1, 0]], dtype=target.dtype)
-    expected = twins.linear(x.double(), weight.double(), activation=activation).to(target.dtype)
+    expected = reference.linear(x.double(), weight.double(), activation=activation).to(target.dtype)
     torch.testing.assert_close(
         cpu.linear(x, cpu.prepare(weight), activation=activation), expected, equal_nan=True
     )
@@ -115,11 +117,11 @@ def test_rotate_and_store(target, heads, kv_heads, size, pairs, normed):
     rotary = torch.randn(6, 2 * pairs) if pairs else None
     norms = (make_norm(target, size)[0], make_norm(target, size)[0]) if normed else None
     wide_norms = norms and tuple(replace(norm, weight=exact(norm.weight)) for norm in norms)
-    twin_cache = exact(cache)
-    expected = twins.rotate_and_store(exact(qkv), twin_cache, positions, slots, rotary, wide_norms)
+    reference_cache = exact(cache)
+    expected = reference.rotate_and_store(exact(qkv), reference_cache, positions, slots, rotary, wide_norms)
     for either in (norms, wide_norms):
         target.check(cpu.rotate_and_store(qkv, cache, positions, slots, rotary, either), expected)
-        target.check(cache.flatten(0, 1), twin_cache.flatten(0, 1))
+        target.check(cache.flatten(0, 1), reference_cache.flatten(0, 1))
 
 
 def compare_attention(target, heads, sequences, scoring, causal=True, first_key=0):
@@ -136,7 +138,7 @@ def compare_attention(target, heads, sequences, scoring, causal=True, first_key=
     positions = torch.cat([torch.arange(end - count, end) for count, end in sequences]).int()
     queries = target.random(len(positions), heads.query, heads.size, scale=2)
     planned = (torch.from_numpy(cpu.pack_spans(spans, heads, len(queries))), table, positions, heads, causal)
-    expected = twins.attend(exact(queries), exact(cache), twins.plan_attention(*planned), scoring)
+    expected = reference.attend(exact(queries), exact(cache), reference.plan_attention(*planned), scoring)
     target.check(cpu.attend(queries, cache, cpu.plan_attention(*planned), scoring), expected)
 
 
@@ -185,7 +187,9 @@ def test_a_strided_input_is_refused(target):
         ("no cache", "Not a directory"),
     ],
 )
-def test_the_twins_stand_in_and_the_log_says_why(unloaded, monkeypatch, tmp_path, caplog, fault, cause):
+def test_the_reference_kernels_stand_in_and_the_log_says_why(
+    unloaded, monkeypatch, tmp_path, caplog, fault, cause
+):
     if fault == "no compiler":
         monkeypatch.setenv("PATH", str(tmp_path))
     elif fault == "no cache":
@@ -194,7 +198,7 @@ def test_the_twins_stand_in_and_the_log_says_why(unloaded, monkeypatch, tmp_path
         monkeypatch.setattr(library, "_GCC", [*library._GCC, "--no-such-flag"])
     target = Target("cpu", torch.float32)
     x, weight, (norm, _) = target.random(2, 8), target.random(5, 8), make_norm(target, 8)
-    target.check(cpu.linear(x, cpu.prepare(weight), norm=norm), twins.linear(x, weight, norm=norm))
+    target.check(cpu.linear(x, cpu.prepare(weight), norm=norm), reference.linear(x, weight, norm=norm))
     compare_attention(target, Heads(3, 1, 64), MIXED, Scoring(0.2))
     (record,) = caplog.records
     assert "need gcc" in record.message

@@ -1,8 +1,8 @@
-"""The kernels that work on each token by itself, against their twins."""
+"""The kernels that work on each token by itself, against their references."""
 
 import pytest
 import torch
-from slotline.server.kernels import twins
+from slotline.server.kernels import reference
 from slotline.server.kernels.interface import Experts, Norm, RowState
 from slotline.server.kernels.quantized import FP8, Quantized
 
@@ -19,10 +19,10 @@ def make_norm(target, width, centered=False):
 def test_feed_fills_the_table_and_skips_padding(gpu, target):
     inputs = [[7, -1, -1, 0], [0, 3, 5, 0], [11, 12, 13, -1], [2, 0, 1, 0]]
     state = RowState(target.ints([[-5] * 6] * 3), target.ints([40, 41, 42]), None, None, None)
-    twin = RowState(state.table.cpu().clone(), state.last_tokens.cpu(), None, None, None)
-    expected = twins.feed(torch.tensor(inputs, dtype=torch.int32)[:, :3], twin)
+    wide = RowState(state.table.cpu().clone(), state.last_tokens.cpu(), None, None, None)
+    expected = reference.feed(torch.tensor(inputs, dtype=torch.int32)[:, :3], wide)
     assert gpu.feed(target.ints(inputs), state).tolist()[:3] == expected.tolist() == [7, 40, 41]
-    assert state.table.tolist() == twin.table.tolist()
+    assert state.table.tolist() == wide.table.tolist()
 
 
 @pytest.mark.parametrize(
@@ -30,8 +30,8 @@ def test_feed_fills_the_table_and_skips_padding(gpu, target):
 )
 def test_norm(gpu, target, width, centered, add):
     x, residual = target.random(3, width) + 0.5, target.random(3, width) if add else None
-    norm, twin_norm = make_norm(target, width, centered)
-    expected = twins.norm(exact(x), twin_norm, exact(residual))
+    norm, reference_norm = make_norm(target, width, centered)
+    expected = reference.norm(exact(x), reference_norm, exact(residual))
     target.check(gpu.norm(x, norm, residual), expected)
 
 
@@ -67,7 +67,7 @@ def test_linear_in_one_wave_of_tall_tiles(gpu, target, count):
 def move_off_the_edges(target, x, norm):
     """Halfway between two of FP8's values, the last bit of a norm decides which way a value is rounded."""
     while True:
-        y = twins.norm(exact(x), norm)
+        y = reference.norm(exact(x), norm)
         scales = Quantized.of(y, FP8).scales
         down, up = (Quantized.of(y * factor, FP8, scales).widened() for factor in (1 - 2e-6, 1 + 2e-6))
         if (down == up).all():
@@ -78,13 +78,15 @@ def move_off_the_edges(target, x, norm):
 def compare_linear(gpu, target, options, x, weight, rows):
     count, depth = x.shape
     bias = target.random(rows) if "bias" in options else None
-    norm, twin_norm = make_norm(target, depth, options["norm"]) if "norm" in options else (None, None)
+    norm, reference_norm = make_norm(target, depth, options["norm"]) if "norm" in options else (None, None)
     if norm is not None and isinstance(weight, Quantized) and weight.values.dtype == FP8:
-        move_off_the_edges(target, x, twin_norm)
+        move_off_the_edges(target, x, reference_norm)
     into = {name: target.random(count, rows) for name in ("residual", "out") if name in options}
     shared = {"activation": options.get("activation"), "gated": "gated" in options}
-    twin_into = {name: exact(tensor) for name, tensor in into.items()}
-    expected = twins.linear(exact(x), exact(weight), exact(bias), norm=twin_norm, **shared, **twin_into)
+    reference_into = {name: exact(tensor) for name, tensor in into.items()}
+    expected = reference.linear(
+        exact(x), exact(weight), exact(bias), norm=reference_norm, **shared, **reference_into
+    )
     actual = gpu.linear(x, weight, bias, norm=norm, **shared, **into)
     target.check(actual, expected)
     assert all(actual is tensor for tensor in into.values())
@@ -96,7 +98,7 @@ def test_gated_products_of_many_tokens(gpu, target, count, width):
         pytest.skip("float32 goes to cuBLAS")
     width += 4096 if target.device == "cuda" else 0
     x, weight = target.random(count, 136), target.random(2 * width, 136, scale=136**-0.5)
-    expected = twins.linear(exact(x), exact(weight), activation="silu", gated=True)
+    expected = reference.linear(exact(x), exact(weight), activation="silu", gated=True)
     target.check(gpu.linear(x, weight, activation="silu", gated=True), expected)
 
 
@@ -109,15 +111,15 @@ def test_rotate_and_store(gpu, target, heads, kv_heads, size, pairs, normed):
     qkv, cache = target.random(4, (heads + 2 * kv_heads) * size), target.random(2, 9, kv_heads, size)
     positions, slots = target.ints([5, 0, 2, 0]), target.ints([8, 0, 3, -1])
     rotary = torch.randn(6, 2 * pairs, device=target.device) if pairs else None
-    norms, twin_norms = (
+    norms, reference_norms = (
         zip(make_norm(target, size), make_norm(target, size), strict=True) if normed else (None, None)
     )
-    twin_cache = exact(cache)
-    expected = twins.rotate_and_store(
-        exact(qkv)[:3], twin_cache, positions.cpu()[:3], slots.cpu()[:3], exact(rotary), twin_norms
+    reference_cache = exact(cache)
+    expected = reference.rotate_and_store(
+        exact(qkv)[:3], reference_cache, positions.cpu()[:3], slots.cpu()[:3], exact(rotary), reference_norms
     )
     target.check(gpu.rotate_and_store(qkv, cache, positions, slots, rotary, norms)[:3], expected)
-    target.check(cache.flatten(0, 1), twin_cache.flatten(0, 1))
+    target.check(cache.flatten(0, 1), reference_cache.flatten(0, 1))
 
 
 @pytest.mark.parametrize(("count", "number", "top_k"), [(1, 6, 2), (37, 5, 3), (140, 3, 2), (9, 40, 4)])
@@ -131,8 +133,8 @@ def test_experts(gpu, target, count, number, top_k):
         target.random(count, hidden, scale=0.1),
     )
     renormalize = top_k == 2
-    twin = Experts(exact(gate_up), exact(down), top_k, renormalize, "silu")
-    expected = twins.mix_experts(exact(x), exact(router), twin, exact(residual))
+    wide = Experts(exact(gate_up), exact(down), top_k, renormalize, "silu")
+    expected = reference.mix_experts(exact(x), exact(router), wide, exact(residual))
     # One row of NaN stands for a graph's padding.
     padded = [torch.cat((t, torch.full_like(t[:1], torch.nan))) for t in (x, router, residual)]
     actual = gpu.mix_experts(*padded[:2], Experts(gate_up, down, top_k, renormalize, "silu"), padded[2])

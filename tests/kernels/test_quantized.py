@@ -1,8 +1,8 @@
-"""The kernels on 8-bit weights and an FP8 cache, against their twins."""
+"""The kernels on 8-bit weights and an FP8 cache, against their references."""
 
 import pytest
 import torch
-from slotline.server.kernels import twins
+from slotline.server.kernels import reference
 from slotline.server.kernels.interface import Experts, Heads
 from slotline.server.kernels.quantized import FP8, Quantized
 
@@ -32,12 +32,12 @@ def test_every_row_keeps_its_precision(dtype, error):
 
 
 @BOTH
-def test_the_twin_computes_the_stated_product_at_every_batch_size(dtype):
+def test_the_reference_computes_the_stated_product_at_every_batch_size(dtype):
     torch.manual_seed(0)
     x, weight = torch.randn(70, 96), Quantized.of(torch.randn(48, 96), dtype)
     expected = (Quantized.of(x, FP8).widened() if dtype == FP8 else x).double() @ weight.widened().double().T
     for count in (1, 5, 70):
-        torch.testing.assert_close(twins.linear(x[:count], weight), expected[:count].float())
+        torch.testing.assert_close(reference.linear(x[:count], weight), expected[:count].float())
 
 
 @BOTH
@@ -57,8 +57,8 @@ def test_linear(gpu, target, dtype, kind, count, depth):
 def test_experts(gpu, target, dtype, count, number, top_k):
     gate_up, down = matrix(target, dtype, number, 160, 72), matrix(target, dtype, number, 72, 80)
     x, router = uneven(target, count, 72), target.random(count, number)
-    twin = Experts(exact(gate_up), exact(down), top_k, True, "silu")
-    expected = twins.mix_experts(exact(x), exact(router), twin, torch.zeros(count, 72))
+    wide = Experts(exact(gate_up), exact(down), top_k, True, "silu")
+    expected = reference.mix_experts(exact(x), exact(router), wide, torch.zeros(count, 72))
     actual = gpu.mix_experts(x, router, Experts(gate_up, down, top_k, True, "silu"), torch.zeros_like(x))
     if dtype == torch.int8:
         target.check(actual, expected)
@@ -72,10 +72,10 @@ def test_the_cache_rounds_and_saturates(gpu, target):
     qkv = target.random(3, 5 * 64)
     qkv[1] *= 1000
     cache = torch.zeros(2, 4, 2, 64, dtype=FP8, device=target.device)
-    twin_cache, slots = cache.cpu().clone(), target.ints([2, 0, 3])
-    twins.rotate_and_store(exact(qkv), twin_cache, slots.cpu(), slots.cpu())
+    reference_cache, slots = cache.cpu().clone(), target.ints([2, 0, 3])
+    reference.rotate_and_store(exact(qkv), reference_cache, slots.cpu(), slots.cpu())
     gpu.rotate_and_store(qkv, cache, slots, slots)
-    assert torch.equal(exact(cache), exact(twin_cache))
+    assert torch.equal(exact(cache), exact(reference_cache))
     assert exact(cache).max() == 448
 
 

@@ -1,9 +1,9 @@
-"""The twin samples the distribution that transformers' processors define, and the kernel matches it."""
+"""The reference samples the distribution that transformers' processors define, and the kernel matches it."""
 
 import numpy as np
 import pytest
 import torch
-from slotline.server.kernels import twins
+from slotline.server.kernels import reference
 from slotline.server.kernels.interface import DRAW, GENERATED, IN_PROMPT, IS_STOP, RowState
 from transformers.generation import logits_process as hf
 
@@ -49,7 +49,7 @@ def test_sampled_frequencies(fields, warpers, varied):
         0
     ]
     draws = make_draws(count, temperature=0.8, **fields, **{"position": 0, varied: np.arange(count)})
-    tokens = twins.sample(logits.expand(count, -1), draws, make_state(count, 24))
+    tokens = reference.sample(logits.expand(count, -1), draws, make_state(count, 24))
     seen = torch.bincount(tokens, minlength=24) / count
     assert ((seen - expected).abs() <= 4.5 * (expected * (1 - expected) / count).sqrt()).all()
 
@@ -71,12 +71,12 @@ def test_sampled_frequencies(fields, warpers, varied):
 def test_what_each_penalty_counts(marks, fields, winner):
     state = make_state(1, 3)
     state.history[0, 0] = marks
-    assert twins.sample(
+    assert reference.sample(
         torch.tensor([[3.0, 2.0, 0.0]]), make_draws(1, shaped=1, **fields), state
     ).tolist() == [winner]
 
 
-def test_the_kernel_chooses_as_its_twin_does(gpu, target):
+def test_the_kernel_chooses_as_its_reference_does(gpu, target):
     count, vocab = (24, 4203) if target.device == "cpu" else (200, 50257)
     random = np.random.default_rng(0)
 
@@ -91,16 +91,16 @@ def test_the_kernel_chooses_as_its_twin_does(gpu, target):
         min_p=choose(0, 0, 0.1), repetition_penalty=choose(1, 1.3, 0.8), presence_penalty=choose(0, 0.5),
         frequency_penalty=choose(0, -0.2),
     )  # fmt: skip
-    twin_state = make_state(count, vocab)
-    twin_state.history.random_(0, 4 * GENERATED)
-    twin_state.bias.normal_()
-    twin_state.masks.random_(-(2**31), 2**31 - 1)
-    state, logits = moved(twin_state, target.device), target.random(count, vocab, scale=2)
+    reference_state = make_state(count, vocab)
+    reference_state.history.random_(0, 4 * GENERATED)
+    reference_state.bias.normal_()
+    reference_state.masks.random_(-(2**31), 2**31 - 1)
+    state, logits = moved(reference_state, target.device), target.random(count, vocab, scale=2)
     before = logits.clone()
-    expected = twins.sample(logits.cpu(), draws, twin_state)
+    expected = reference.sample(logits.cpu(), draws, reference_state)
     assert gpu.sample(logits, draws.to(target.device), state).tolist() == expected.tolist()
-    assert torch.equal(state.last_tokens.cpu(), twin_state.last_tokens)
-    assert torch.equal(state.history.cpu(), twin_state.history)
+    assert torch.equal(state.last_tokens.cpu(), reference_state.last_tokens)
+    assert torch.equal(state.history.cpu(), reference_state.history)
     assert torch.equal(logits, before)
 
 
@@ -111,7 +111,7 @@ def test_a_row_without_a_usable_token_says_so(gpu, target, fields):
     logits[2, 9] = 100
     draws, state = make_draws(3, masked=[0, 1, 0], **fields), make_state(3, 50)
     assert gpu.sample(logits, draws.to(target.device), moved(state, target.device)).tolist() == [-1, -1, 9]
-    assert twins.sample(logits.cpu(), draws, state).tolist() == [-1, -1, 9]
+    assert reference.sample(logits.cpu(), draws, state).tolist() == [-1, -1, 9]
 
 
 def test_extreme_penalties_still_give_a_token(gpu, target):
@@ -127,4 +127,4 @@ def test_extreme_penalties_still_give_a_token(gpu, target):
     state.history.fill_(5 * GENERATED)
     logits = target.random(2, 50, scale=10)
     assert gpu.sample(logits, draws.to(target.device), moved(state, target.device)).min() >= 0
-    assert twins.sample(logits.cpu(), draws, state).min() >= 0
+    assert reference.sample(logits.cpu(), draws, state).min() >= 0

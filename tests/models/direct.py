@@ -5,17 +5,17 @@ import shutil
 
 import numpy as np
 import torch
-from slotline.server.kernels import twins
+from slotline.server.checkpoints.checkpoint import Checkpoint
+from slotline.server.checkpoints.model_loader import load_model
+from slotline.server.kernels import reference
 from slotline.server.kernels.interface import Spans
-from slotline.server.models.checkpoint import Checkpoint
 from slotline.server.models.interface import Batch, EncoderDecoder
-from slotline.server.models.loading import load_model
 
 PROMPT = torch.randint(3, 500, (40,), generator=torch.Generator().manual_seed(0)).tolist()
 ANSWER = PROMPT[:9:-1]
 
 
-def load(source, *, kernels=twins, dtype="float32", free_bytes=2**40, **options):
+def load(source, *, kernels=reference, dtype="float32", free_bytes=2**40, **options):
     checkpoint = source if isinstance(source, Checkpoint) else Checkpoint.open(str(source), None)
     return load_model(checkpoint, kernels, torch.device("cpu"), free_bytes, dtype=dtype, **options)
 
@@ -40,8 +40,8 @@ def forward(model, prompt=PROMPT, answer=ANSWER):
 
     def plan(queries, keys, causal):
         spans = Spans(*np.array([[0], [len(queries)], [keys[0]], [keys[-1] + 1]], dtype=np.int32))
-        packed = torch.from_numpy(twins.pack_spans(spans, size.heads, len(queries)))
-        return twins.plan_attention(packed, places[None], queries, size.heads, causal)
+        packed = torch.from_numpy(reference.pack_spans(spans, size.heads, len(queries)))
+        return reference.plan_attention(packed, places[None], queries, size.heads, causal)
 
     own, cross = places, None
     if seq2seq:

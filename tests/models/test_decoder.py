@@ -7,8 +7,8 @@ from unittest import mock
 
 import pytest
 import torch
-from slotline.server.kernels import twins
-from slotline.server.models.checkpoint import Checkpoint
+from slotline.server.checkpoints.checkpoint import Checkpoint
+from slotline.server.kernels import reference
 
 from .direct import ANSWER, PROMPT, load, logprobs
 from .tiny import NAMES, WINDOW, tiny
@@ -18,7 +18,7 @@ SIX = ["linear", "rotate_and_store", "attend", "linear", "linear", "linear"]
 
 @pytest.mark.parametrize("name", ["llama", "qwen3", "gpt-neox", "gpt2"])
 def test_a_layer_is_six_kernel_calls_and_the_head_is_one(name):
-    kernels = mock.Mock(wraps=twins)
+    kernels = mock.Mock(wraps=reference)
     model = load(tiny(name).folder, kernels=kernels)
     kernels.reset_mock()
     logprobs(model)
@@ -32,7 +32,7 @@ def test_random_weights_need_only_the_config(name, tmp_path):
 
 
 def test_random_weights_are_small_with_unit_norms():
-    kernels = mock.Mock(wraps=twins)
+    kernels = mock.Mock(wraps=reference)
     logprobs(load(tiny("gemma2").folder, kernels=kernels, random_weights=True))
     first = kernels.linear.call_args_list[0]
     assert first.args[1].std().item() == pytest.approx(0.02, rel=0.02)

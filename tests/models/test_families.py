@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from slotline.server.models.checkpoint import Checkpoint
+from slotline.server.checkpoints.checkpoint import Checkpoint
 from slotline.server.models.families import FAMILIES
 from slotline.v1.tokenizer_pb2 import TokenizeRequest
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM

@@ -6,7 +6,7 @@ import random
 
 import openai
 import pytest
-from slotline.server.generation import limits
+from slotline.server import limits
 from slotline.server.rest.chat import ChatCompletion
 from slotline.server.rest.completions import TextCompletion
 from slotline.server.rest.lightllm import Parameters

@@ -7,7 +7,7 @@ import threading
 import httpx
 import openai
 import pytest
-from slotline.server import loading
+from slotline.server.app import loading
 from slotline.server.errors import StartupError
 from slotline.server.generation import call
 from slotline.server.generation.generator import State

@@ -9,7 +9,7 @@ import pytest
 from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 from opentelemetry.sdk.trace import TracerProvider
 from slotline.client import Client
-from slotline.server.engine.admission import OutputLengths
+from slotline.server.engine.scheduler.admission import OutputLengths
 from slotline.server.errors import StartupError
 from slotline.server.telemetry import environment, telemetry
 from slotline.v1 import inference_pb2 as pb

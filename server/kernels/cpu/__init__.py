@@ -1,9 +1,9 @@
-"""The CPU path: C for what every layer does at every step, and the twins for the rest.
+"""The CPU path: C for what every layer does at every step, and the reference kernels for the rest.
 
 A small model's step is a few hundred tiny operations, and through torch their overhead is a third of it.
 """
 
-from ..twins import feed, mix_experts, pack_spans, packed_spans_limit, sample
+from ..reference import feed, mix_experts, pack_spans, packed_spans_limit, sample
 from .attention import attend, plan_attention
 from .layers import norm, rotate_and_store
 from .products import linear, prepare

@@ -1,4 +1,4 @@
-"""Gives a step's decodes to attention.c, and its prompts to the twin."""
+"""Gives a step's decodes to attention.c, and its prompts to the reference."""
 
 from dataclasses import dataclass, field
 
@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import twins
+from .. import reference
 from ..interface import Heads, Ints, Scoring, Spans
-from ..twins.attention import Group
+from ..reference.attention import Group
 from .library import address, library
 
 
@@ -23,11 +23,11 @@ class Plan:
     _groups: dict[int, list[Group]] = field(default_factory=dict)
 
     def groups(self, skipped: int) -> list[Group]:
-        """The twin's plan for all but so many decodes."""
+        """The reference's plan for all but so many decodes."""
         if skipped not in self._groups:
             positions = self.positions[skipped:]
-            packed = twins.pack_spans(Spans(*self.spans[:, skipped:]), self.heads, len(positions))
-            self._groups[skipped] = twins.plan_attention(
+            packed = reference.pack_spans(Spans(*self.spans[:, skipped:]), self.heads, len(positions))
+            self._groups[skipped] = reference.plan_attention(
                 torch.from_numpy(packed), self.table, positions, self.heads, self.causal
             )
         return self._groups[skipped]
@@ -42,7 +42,7 @@ def plan_attention(packed: Tensor, table: Tensor, positions: Tensor, heads: Head
 def attend(queries: Tensor, cache: Tensor, plan: Plan, scoring: Scoring) -> Tensor:
     native = library(cache.dtype)
     if native is None or not plan.decodes or plan.heads.size * cache.itemsize % (4 * native.lanes):
-        return twins.attend(queries, cache, plan.groups(0), scoring)
+        return reference.attend(queries, cache, plan.groups(0), scoring)
     (tokens, heads, size), (_, pool, kv_heads, _) = queries.shape, cache.shape
     out, bias = queries.new_empty(tokens, heads * size), scoring.distance_bias
     native.attend(
@@ -53,5 +53,7 @@ def attend(queries: Tensor, cache: Tensor, plan: Plan, scoring: Scoring) -> Tens
         scoring.scale, scoring.softcap,
     )  # fmt: skip
     if tokens > plan.decodes:
-        out[plan.decodes :] = twins.attend(queries[plan.decodes :], cache, plan.groups(plan.decodes), scoring)
+        out[plan.decodes :] = reference.attend(
+            queries[plan.decodes :], cache, plan.groups(plan.decodes), scoring
+        )
     return out

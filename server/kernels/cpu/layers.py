@@ -3,14 +3,14 @@
 import torch
 from torch import Tensor
 
-from .. import twins
+from .. import reference
 from ..interface import Norm
 from .library import address, library
 
 
 def norm(x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
     if (native := library(x.dtype)) is None:
-        return twins.norm(x, norm, residual)
+        return reference.norm(x, norm, residual)
     y = torch.empty_like(x)
     native.norm(
         address(x), address(norm.weight), address(norm.bias), address(y),
@@ -28,7 +28,7 @@ def rotate_and_store(
     head_norms: tuple[Norm, Norm] | None = None,
 ) -> Tensor:
     if (native := library(cache.dtype)) is None:
-        return twins.rotate_and_store(qkv, cache, positions, slots, rotary, head_norms)
+        return reference.rotate_and_store(qkv, cache, positions, slots, rotary, head_norms)
     (tokens, width), (_, pool, kv_heads, size) = qkv.shape, cache.shape
     heads = width // size - 2 * kv_heads
     queries = qkv.new_empty(tokens, heads, size)

@@ -46,7 +46,7 @@ class Library:
 
 @cache
 def library(dtype: torch.dtype) -> Library | None:
-    """None leaves the work to the twins."""
+    """None leaves the work to the reference kernels."""
     if dtype not in (torch.float32, torch.bfloat16) or not SUPPORTED:
         return None
     try:

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .. import twins
+from .. import reference
 from ..interface import Activation, Norm
 from ..quantized import Matrix
-from ..twins.products import Packed
+from ..reference.products import Packed
 from . import layers
 from .library import Library, address, library
 
@@ -34,7 +34,7 @@ def prepare(weight: Tensor) -> Strips | Packed | Tensor:
     native = library(weight.dtype)
     has_matrix_unit = weight.dtype == torch.bfloat16 and torch.cpu._is_amx_tile_supported()  # oneDNN uses it
     if native is None or has_matrix_unit or weight[0].nbytes % 4:
-        return twins.prepare(weight)
+        return reference.prepare(weight)
     lanes, plain = native.lanes, weight.contiguous().view(torch.int32)
     rows, depth = plain.shape
     words = plain.new_zeros(2, -(-rows // (2 * lanes)), depth, lanes)
@@ -59,7 +59,9 @@ def linear(
     if norm is not None:
         x = layers.norm(x, norm)
     if not isinstance(weight, Strips):
-        return twins.linear(x, weight, bias, activation=activation, gated=gated, residual=residual, out=out)
+        return reference.linear(
+            x, weight, bias, activation=activation, gated=gated, residual=residual, out=out
+        )
     tokens = x.shape[0]
     if out is None:
         out = (

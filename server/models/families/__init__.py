@@ -2,8 +2,8 @@
 
 from typing import Any, Protocol
 
-from ..layout import Layout
 from ..spec import DecoderSpec, EncoderDecoderSpec
+from ..tensor_names import TensorNames
 from . import (
     baichuan,
     bloom,
@@ -34,7 +34,7 @@ class Family(Protocol):
 
     def spec(self, config: Any) -> DecoderSpec | EncoderDecoderSpec: ...
 
-    def layout(self, config: Any) -> Layout: ...
+    def tensor_names(self, config: Any) -> TensorNames: ...
 
 
 # By config.json's model_type. Its `architectures` is not read, since the spelling has changed over time.

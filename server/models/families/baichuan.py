@@ -8,9 +8,9 @@ from typing import Any
 import torch.nn.functional as F
 
 from ...kernels.interface import Heads
-from ..layout import Layout, Stored
-from ..rotary import Rotary
+from ..rope import Rotary
 from ..spec import Attention, DecoderSpec, Layer
+from ..tensor_names import Stored, TensorNames
 from . import llama
 
 _HIDDEN_SIZE_OF_13B = 5120
@@ -36,8 +36,8 @@ def spec(config: Any) -> DecoderSpec:
     )
 
 
-def layout(config: Any) -> Layout:
+def tensor_names(config: Any) -> TensorNames:
     parts = llama.PARTS | {"qkv": "layers.{}.self_attn.W_pack"}
     if config.vocab_size >= _VOCABULARY_OF_BAICHUAN_2:
         parts["head"] = Stored(("lm_head",), convert=F.normalize)
-    return Layout(parts, llama.PREFIX)
+    return TensorNames(parts, llama.PREFIX)

@@ -3,8 +3,8 @@
 from typing import Any
 
 from ...kernels.interface import Heads
-from ..layout import Layout, Stored, ungroup_heads
 from ..spec import Attention, DecoderSpec, Dense, Layer, require
+from ..tensor_names import Stored, TensorNames, ungroup_heads
 
 _TRAINED_LENGTH = 2048  # most of its configs state none
 
@@ -25,7 +25,7 @@ def spec(config: Any) -> DecoderSpec:
     )
 
 
-def layout(config: Any) -> Layout:
+def tensor_names(config: Any) -> TensorNames:
     parts: dict[str, str | Stored] = {
         "embedding": "word_embeddings",
         "embedding_norm": "word_embeddings_layernorm",
@@ -38,4 +38,4 @@ def layout(config: Any) -> Layout:
         "final_norm": "ln_f",
         "head": "lm_head",
     }
-    return Layout(parts, r"transformer\.")
+    return TensorNames(parts, r"transformer\.")

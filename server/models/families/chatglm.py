@@ -4,9 +4,9 @@ from typing import Any
 
 from ...errors import StartupError
 from ...kernels.interface import Heads
-from ..layout import Layout, Stored, separate_pairs
-from ..rotary import Rotary
+from ..rope import Rotary
 from ..spec import Attention, DecoderSpec, Dense, Layer, require
+from ..tensor_names import Stored, TensorNames, separate_pairs
 
 
 def spec(config: Any) -> DecoderSpec:
@@ -31,7 +31,7 @@ def spec(config: Any) -> DecoderSpec:
     )
 
 
-def layout(config: Any) -> Layout:
+def tensor_names(config: Any) -> TensorNames:
     convert = separate_pairs(_heads(config), _rotary(config).size)
     parts: dict[str, str | Stored] = {
         "embedding": "embedding.word_embeddings",
@@ -44,7 +44,7 @@ def layout(config: Any) -> Layout:
         "final_norm": "encoder.final_layernorm",
         "head": "output_layer",
     }
-    return Layout(parts, r"transformer\.")
+    return TensorNames(parts, r"transformer\.")
 
 
 def _heads(config: Any) -> Heads:

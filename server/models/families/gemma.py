@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from ..layout import Layout, Stored
 from ..spec import Attention, DecoderSpec, Dense, Layer, activation, require
+from ..tensor_names import Stored, TensorNames
 from . import llama
 
 
@@ -18,8 +18,8 @@ def spec(config: Any) -> DecoderSpec:
     return outline(config, [layer] * config.num_hidden_layers)
 
 
-def layout(config: Any) -> Layout:
-    return Layout(with_offset_norms(llama.PARTS), llama.PREFIX)
+def tensor_names(config: Any) -> TensorNames:
+    return TensorNames(with_offset_norms(llama.PARTS), llama.PREFIX)
 
 
 def outline(config: Any, layers: list[Layer]) -> DecoderSpec:

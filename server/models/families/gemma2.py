@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from ..layout import Layout
 from ..spec import Attention, DecoderSpec, Dense, Layer, activation
+from ..tensor_names import TensorNames
 from . import gemma, llama
 
 PARTS = llama.PARTS | {
@@ -19,8 +19,8 @@ def spec(config: Any) -> DecoderSpec:
     return outline(config, [attention] * config.num_hidden_layers)
 
 
-def layout(config: Any) -> Layout:
-    return Layout(gemma.with_offset_norms(PARTS), llama.PREFIX)
+def tensor_names(config: Any) -> TensorNames:
+    return TensorNames(gemma.with_offset_norms(PARTS), llama.PREFIX)
 
 
 def outline(config: Any, attentions: list[Attention]) -> DecoderSpec:

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from ..layout import Layout
-from ..rotary import Rotary
+from ..rope import Rotary
 from ..spec import Attention, DecoderSpec
+from ..tensor_names import TensorNames
 from . import gemma, gemma2, qwen3
 
 
@@ -16,8 +16,8 @@ def spec(config: Any) -> DecoderSpec:
     return gemma2.outline(config, [Attention(rotary, head_norms=True) for rotary in rotaries])
 
 
-def layout(config: Any) -> Layout:
-    return Layout(
+def tensor_names(config: Any) -> TensorNames:
+    return TensorNames(
         gemma.with_offset_norms(gemma2.PARTS | qwen3.HEAD_NORMS),
         prefix=r"(model\.|language_model\.)+",
         unused=r"vision_tower\.|multi_modal_projector\.",

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from ..layout import Layout, Stored, separate_pairs
 from ..spec import Attention, DecoderSpec, Layer
+from ..tensor_names import Stored, TensorNames, separate_pairs
 from . import llama
 
 
@@ -14,11 +14,11 @@ def spec(config: Any) -> DecoderSpec:
     return replace(outline, post_norms=config.model_type == "glm4")
 
 
-def layout(config: Any) -> Layout:
+def tensor_names(config: Any) -> TensorNames:
     parts: dict[str, str | Stored] = {
         "qkv": replace(llama.QKV, convert=separate_pairs(llama.heads(config), llama.rotary(config).size)),
         "up": "layers.{}.mlp.gate_up_proj",
         "attention_post_norm": "layers.{}.post_self_attn_layernorm",
         "feed_forward_post_norm": "layers.{}.post_mlp_layernorm",
     }
-    return Layout(llama.PARTS | parts, llama.PREFIX)
+    return TensorNames(llama.PARTS | parts, llama.PREFIX)

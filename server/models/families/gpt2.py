@@ -3,8 +3,8 @@
 from typing import Any
 
 from ...kernels.interface import Heads
-from ..layout import Layout, Stored
 from ..spec import Attention, DecoderSpec, Dense, Layer, activation, require
+from ..tensor_names import Stored, TensorNames
 
 MATRICES = {
     "qkv": "h.{}.attn.c_attn",
@@ -33,8 +33,10 @@ def spec(config: Any) -> DecoderSpec:
     return outline(config, attentions, config.n_inner, config.n_head)
 
 
-def layout(config: Any) -> Layout:
-    return Layout(PARTS | {part: Stored((name,), transposed=True) for part, name in MATRICES.items()}, PREFIX)
+def tensor_names(config: Any) -> TensorNames:
+    return TensorNames(
+        PARTS | {part: Stored((name,), transposed=True) for part, name in MATRICES.items()}, PREFIX
+    )
 
 
 def outline(config: Any, attentions: list[Attention], width: int | None, kv_heads: int) -> DecoderSpec:

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ..layout import Layout, Stored, ungroup_heads
 from ..spec import Attention, DecoderSpec
+from ..tensor_names import Stored, TensorNames, ungroup_heads
 from . import gpt2
 
 
@@ -13,6 +13,6 @@ def spec(config: Any) -> DecoderSpec:
     return gpt2.outline(config, [attention] * config.n_layer, config.n_inner, kv_heads)
 
 
-def layout(config: Any) -> Layout:
+def tensor_names(config: Any) -> TensorNames:
     convert = None if config.multi_query else ungroup_heads(config.n_head)
-    return Layout(gpt2.PARTS | {"qkv": Stored((gpt2.MATRICES["qkv"],), convert=convert)}, gpt2.PREFIX)
+    return TensorNames(gpt2.PARTS | {"qkv": Stored((gpt2.MATRICES["qkv"],), convert=convert)}, gpt2.PREFIX)

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ..layout import Layout, Stored
 from ..spec import Attention, DecoderSpec
+from ..tensor_names import Stored, TensorNames
 from . import gpt2
 
 
@@ -15,9 +15,9 @@ def spec(config: Any) -> DecoderSpec:
     return gpt2.outline(config, attentions, config.intermediate_size, config.num_heads)
 
 
-def layout(config: Any) -> Layout:
+def tensor_names(config: Any) -> TensorNames:
     parts: dict[str, str | Stored] = {
         "qkv": Stored(tuple(f"h.{{}}.attn.attention.{letter}_proj" for letter in "qkv")),
         "out": "h.{}.attn.attention.out_proj",
     }
-    return Layout(gpt2.PARTS | parts, gpt2.PREFIX)
+    return TensorNames(gpt2.PARTS | parts, gpt2.PREFIX)

@@ -3,9 +3,9 @@
 from typing import Any
 
 from ...kernels.interface import Heads
-from ..layout import Layout, Stored, ungroup_heads
-from ..rotary import Rotary
+from ..rope import Rotary
 from ..spec import Attention, DecoderSpec, Dense, Layer, activation
+from ..tensor_names import Stored, TensorNames, ungroup_heads
 
 
 def spec(config: Any) -> DecoderSpec:
@@ -26,7 +26,7 @@ def spec(config: Any) -> DecoderSpec:
     )
 
 
-def layout(config: Any) -> Layout:
+def tensor_names(config: Any) -> TensorNames:
     parts: dict[str, str | Stored] = {
         "embedding": "embed_in",
         "attention_norm": "layers.{}.input_layernorm",
@@ -40,4 +40,4 @@ def layout(config: Any) -> Layout:
         "final_norm": "final_layer_norm",
         "head": Stored(("embed_out",), otherwise="lm_head.weight"),
     }
-    return Layout(parts, r"gpt_neox\.")
+    return TensorNames(parts, r"gpt_neox\.")

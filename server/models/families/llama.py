@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from ...kernels.interface import Heads
-from ..layout import Layout, Stored
-from ..rotary import Rotary
+from ..rope import Rotary
 from ..spec import Attention, DecoderSpec, Dense, Layer, activation
+from ..tensor_names import Stored, TensorNames
 
 QKV = Stored(("layers.{}.self_attn.q_proj", "layers.{}.self_attn.k_proj", "layers.{}.self_attn.v_proj"))
 PARTS: dict[str, str | Stored] = {
@@ -29,8 +29,8 @@ def spec(config: Any) -> DecoderSpec:
     return outline(config, [layer] * config.num_hidden_layers)
 
 
-def layout(config: Any) -> Layout:
-    return Layout(PARTS, PREFIX)
+def tensor_names(config: Any) -> TensorNames:
+    return TensorNames(PARTS, PREFIX)
 
 
 def heads(config: Any) -> Heads:

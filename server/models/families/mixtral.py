@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ..layout import Layout, Stored
 from ..spec import Attention, DecoderSpec, Layer, Mixture, activation
+from ..tensor_names import Stored, TensorNames
 from . import llama
 
 
@@ -19,7 +19,7 @@ def spec(config: Any) -> DecoderSpec:
     return llama.outline(config, (Layer(Attention(rotary, window=w), mixture) for w in llama.windows(config)))
 
 
-def layout(config: Any) -> Layout:
+def tensor_names(config: Any) -> TensorNames:
     experts = [f"layers.{{}}.block_sparse_moe.experts.{i}" for i in range(config.num_local_experts)]
     parts = {
         "router": Stored(("layers.{}.block_sparse_moe.gate",), otherwise="layers.{}.mlp.gate.weight"),
@@ -31,4 +31,4 @@ def layout(config: Any) -> Layout:
             tuple(f"{expert}.w2" for expert in experts), otherwise="layers.{}.mlp.experts.down_proj"
         ),
     }
-    return Layout(llama.PARTS | parts, llama.PREFIX)
+    return TensorNames(llama.PARTS | parts, llama.PREFIX)

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ..layout import Layout
 from ..spec import DecoderSpec
+from ..tensor_names import TensorNames
 from . import llama, mistral
 
 
@@ -11,6 +11,6 @@ def spec(config: Any) -> DecoderSpec:
     return mistral.spec(config)
 
 
-def layout(config: Any) -> Layout:
+def tensor_names(config: Any) -> TensorNames:
     fused = {"qkv": "layers.{}.self_attn.qkv_proj", "up": "layers.{}.mlp.gate_up_proj"}
-    return Layout(llama.PARTS | fused, llama.PREFIX)
+    return TensorNames(llama.PARTS | fused, llama.PREFIX)

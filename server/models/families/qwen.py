@@ -3,9 +3,9 @@
 from typing import Any
 
 from ...kernels.interface import Heads
-from ..layout import Layout, Stored
-from ..rotary import Rotary
+from ..rope import Rotary
 from ..spec import Attention, DecoderSpec, Dense, Layer, require
+from ..tensor_names import Stored, TensorNames
 from . import gpt2
 
 
@@ -26,5 +26,5 @@ def spec(config: Any) -> DecoderSpec:
     )
 
 
-def layout(config: Any) -> Layout:
-    return Layout(gpt2.PARTS | {"up": Stored(("h.{}.mlp.w2", "h.{}.mlp.w1"))}, gpt2.PREFIX)
+def tensor_names(config: Any) -> TensorNames:
+    return TensorNames(gpt2.PARTS | {"up": Stored(("h.{}.mlp.w2", "h.{}.mlp.w1"))}, gpt2.PREFIX)

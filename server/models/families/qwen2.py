@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from ..layout import Layout
 from ..spec import Attention, DecoderSpec, Layer
+from ..tensor_names import TensorNames
 from . import llama
 
 
@@ -13,5 +13,5 @@ def spec(config: Any) -> DecoderSpec:
     return llama.outline(config, (Layer(replace(attention, window=w), dense) for w in llama.windows(config)))
 
 
-def layout(config: Any) -> Layout:
-    return llama.layout(config)
+def tensor_names(config: Any) -> TensorNames:
+    return llama.tensor_names(config)

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from ..layout import Layout
 from ..spec import Attention, DecoderSpec, Layer
+from ..tensor_names import TensorNames
 from . import llama
 
 HEAD_NORMS = {"query_norm": "layers.{}.self_attn.q_norm", "key_norm": "layers.{}.self_attn.k_norm"}
@@ -16,5 +16,5 @@ def spec(config: Any) -> DecoderSpec:
     return llama.outline(config, (Layer(replace(attention, window=w), dense) for w in llama.windows(config)))
 
 
-def layout(config: Any) -> Layout:
-    return Layout(llama.PARTS | HEAD_NORMS, llama.PREFIX)
+def tensor_names(config: Any) -> TensorNames:
+    return TensorNames(llama.PARTS | HEAD_NORMS, llama.PREFIX)

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from ..layout import Layout, Stored
 from ..spec import DecoderSpec, Mixture, activation
+from ..tensor_names import Stored, TensorNames
 from . import llama, qwen3
 
 
@@ -24,7 +24,7 @@ def spec(config: Any) -> DecoderSpec:
     return replace(dense, layers=tuple(layers))
 
 
-def layout(config: Any) -> Layout:
+def tensor_names(config: Any) -> TensorNames:
     experts = [f"layers.{{}}.mlp.experts.{i}" for i in range(config.num_experts)]
     parts: dict[str, str | Stored] = {
         "router": "layers.{}.mlp.gate",
@@ -36,4 +36,4 @@ def layout(config: Any) -> Layout:
             tuple(f"{expert}.down_proj" for expert in experts), otherwise="layers.{}.mlp.experts.down_proj"
         ),
     }
-    return Layout(llama.PARTS | qwen3.HEAD_NORMS | parts, llama.PREFIX)
+    return TensorNames(llama.PARTS | qwen3.HEAD_NORMS | parts, llama.PREFIX)

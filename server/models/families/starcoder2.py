@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ..layout import Layout
 from ..spec import Attention, DecoderSpec, Dense, Layer, activation
+from ..tensor_names import TensorNames
 from . import llama
 
 
@@ -23,5 +23,7 @@ def spec(config: Any) -> DecoderSpec:
     )
 
 
-def layout(config: Any) -> Layout:
-    return Layout(llama.PARTS | {"up": "layers.{}.mlp.c_fc", "down": "layers.{}.mlp.c_proj"}, llama.PREFIX)
+def tensor_names(config: Any) -> TensorNames:
+    return TensorNames(
+        llama.PARTS | {"up": "layers.{}.mlp.c_fc", "down": "layers.{}.mlp.c_proj"}, llama.PREFIX
+    )

@@ -3,8 +3,8 @@
 from typing import Any
 
 from ...kernels.interface import Heads
-from ..layout import Layout, Stored
 from ..spec import Dense, EncoderDecoderSpec, activation
+from ..tensor_names import Stored, TensorNames
 
 # Relative positions set no limit. Flan-T5 was tuned on prompts of up to 2,048 tokens and answers of 512.
 _CONTEXT_LENGTH = 2048 + 512
@@ -29,7 +29,7 @@ def spec(config: Any) -> EncoderDecoderSpec:
     )
 
 
-def layout(config: Any) -> Layout:
+def tensor_names(config: Any) -> TensorNames:
     cross = "decoder.block.{}.layer.1"
     parts: dict[str, str | Stored] = {
         "embedding": Stored(("shared",), otherwise="decoder.embed_tokens.weight"),
@@ -46,7 +46,7 @@ def layout(config: Any) -> Layout:
             ("decoder.final_layer_norm",), convert=lambda weight: weight.float() * config.d_model**-0.5
         )
     # Copies of the shared embedding, and a bias that the first checkpoints hold but never apply.
-    return Layout(parts, prefix="", unused=r"\.embed_tokens\.|EncDecAttention\.relative_attention_bias")
+    return TensorNames(parts, prefix="", unused=r"\.embed_tokens\.|EncDecAttention\.relative_attention_bias")
 
 
 def _stack(stack: str, feed_forward: int, gated: bool) -> dict[str, str | Stored]:

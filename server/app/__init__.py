@@ -1,0 +1,1 @@
+"""A process's life: start, load, drain, stop, and the watchdog."""

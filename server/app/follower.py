@@ -1,0 +1,61 @@
+"""Runs a rank other than the first as the whole process. It has no sockets for callers, and no scheduler."""
+
+import gc
+import logging
+import os
+import pickle
+import signal
+import sys
+import threading
+from typing import NoReturn
+
+from ..errors import StartupError
+from ..parallel import torchrun
+from ..telemetry import logs
+from .library_defaults import set_library_defaults
+from .settings import Settings
+
+log = logging.getLogger("slotline.follower")
+
+
+def follow(settings: Settings, rank: int, parent_port: int = 0) -> NoReturn:
+    """Without a parent's port, it was started by torchrun."""
+    logs.configure(settings.log_format, prefix=f"Rank {rank}: ")
+    set_library_defaults(os.environ)
+    for number in (signal.SIGINT, signal.SIGTERM):  # the leader needs this rank in order to drain
+        signal.signal(number, signal.SIG_IGN)
+    from ..checkpoints.checkpoint import Checkpoint
+    from ..engine.startup import build_follower
+    from . import joining
+
+    try:
+        checkpoint = Checkpoint.open(settings.model, settings.revision)
+        if not parent_port and (placement := torchrun.placement()):
+            ranks = joining.join_torchrun(settings, checkpoint, placement, _give_up)
+        else:
+            ranks = joining.join_parent(settings, checkpoint, rank, parent_port, _give_up)
+        follower = build_follower(checkpoint, settings.engine, ranks)
+        gc.freeze()
+        follower.follow()
+    except StartupError as error:
+        log.error("Cannot start. %s", error)
+    except Exception:
+        log.exception("Cannot go on")
+    os._exit(1)
+
+
+def _give_up(reason: str) -> None:
+    log.error("Cannot go on: %s", reason)
+    os._exit(1)
+
+
+def _exit_with_parent() -> None:
+    """Also before the ranks have met, when there is no heartbeat yet."""
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    own_rank, (parent_settings, port) = pickle.load(sys.stdin.buffer)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    follow(parent_settings, own_rank, port)

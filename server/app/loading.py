@@ -1,0 +1,69 @@
+"""Loads everything that serving needs. It is slow and blocks, so it runs on a thread of its own."""
+
+import asyncio
+import logging
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import TYPE_CHECKING, NamedTuple
+
+from ..generation.model import ServedModel
+from ..generation.sampling import checkpoint_defaults
+from ..text.constraints.compiler import Compiler
+from ..text.tokenizer_loading import load_chat_template, load_tokenizer
+from .settings import Settings
+
+if TYPE_CHECKING:
+    from ..engine.engine import Engine
+    from ..parallel.group import Ranks
+
+log = logging.getLogger(__name__)
+
+
+class Loaded(NamedTuple):
+    engine: "Engine"
+    model: ServedModel
+    ranks: "Ranks | None"
+
+
+async def load(settings: Settings, on_rank_lost: Callable[[str], None]) -> Loaded:
+    """Cancelling this abandons the thread, which is a daemon so that it cannot keep the process alive."""
+    loop = asyncio.get_running_loop()
+    result: Future[Loaded] = Future()
+    result.set_running_or_notify_cancel()
+
+    def on_loss(reason: str) -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(on_rank_lost, reason)
+
+    def work() -> None:
+        try:
+            result.set_result(_load(settings, on_loss))
+        except Exception as error:
+            result.set_exception(error)
+
+    threading.Thread(target=work, name="loader", daemon=True).start()
+    return await asyncio.wrap_future(result)
+
+
+def _load(settings: Settings, on_loss: Callable[[str], None]) -> Loaded:
+    # These import torch, which takes seconds that Health should not wait for.
+    from ..checkpoints.checkpoint import Checkpoint
+    from ..engine.startup import build_engine
+    from .joining import lead
+
+    # The quick parts come first, so that a mistake in them does not wait for the weights.
+    checkpoint = Checkpoint.open(settings.model, settings.revision)
+    defaults = checkpoint_defaults(checkpoint.generation_config)
+    tokenizer = load_tokenizer(checkpoint, settings.tokenizer, settings.trust_remote_code)
+    chat_template = load_chat_template(tokenizer, settings.chat_template)
+    if tokenizer is None:
+        log.info("%s has no tokenizer, so it takes and returns token ids only", settings.model)
+
+    ranks = lead(settings, checkpoint, on_loss) if settings.engine.tensor_parallel > 1 else None
+    engine = build_engine(checkpoint, settings.engine, ranks)
+    eos_ids = frozenset(token for token in checkpoint.eos_ids if 0 <= token < engine.info.vocab_size)
+    compiler = Compiler(tokenizer, engine.info.vocab_size, eos_ids) if tokenizer and eos_ids else None
+    model = ServedModel(settings.name, engine.info, eos_ids, defaults, tokenizer, chat_template, compiler)
+    return Loaded(engine, model, ranks)

@@ -1,0 +1,90 @@
+"""Runs a server as the whole process: its log, signals, interpreter settings and exit code."""
+
+import asyncio
+import gc
+import json
+import logging
+import os
+import shlex
+import signal
+import sys
+import threading
+import time
+from functools import partial
+
+import uvloop
+
+from ..errors import StartupError
+from ..generation.generator import State
+from ..telemetry import logs
+from .library_defaults import set_library_defaults
+from .lifecycle import Server
+from .settings import Settings
+
+log = logging.getLogger(__name__)
+
+_UNJOINABLE = ("loader", "scheduler", "last metrics")
+
+
+def run(settings: Settings) -> int:
+    """Returns the exit code."""
+    logs.configure(settings.log_format)
+    set_library_defaults(os.environ)
+    gc.set_threshold(10_000)  # Nearly all garbage here is freed by its reference count.
+    code = uvloop.run(_serve(settings))
+    unjoinable = any(thread.name in _UNJOINABLE for thread in threading.enumerate())
+    if code or settings.engine.tensor_parallel > 1 or unjoinable:
+        # A thread may be deep in torch, grpc or NCCL, where the interpreter's shutdown would hang or crash.
+        sys.stdout.flush()
+        logging.shutdown()
+        os._exit(code)
+    return code
+
+
+async def _serve(settings: Settings) -> int:
+    server = Server(settings)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, server.stop)
+    try:
+        await server.run(on_ready=partial(_on_ready, server, time.monotonic()))
+    except StartupError as error:
+        log.error("Cannot start. %s", error)
+        return 1
+    if server.generator.state is State.FAILED:
+        log.error("The engine failed, and the server must be restarted: %s", server.generator.detail)
+        return 1
+    return 0
+
+
+def _on_ready(server: Server, started: float) -> None:
+    gc.freeze()  # or a full collection would stop both threads while it walks torch's objects
+    # The scheduler thread drops the GIL in every torch call, and by default waits 5 ms to get it back.
+    sys.setswitchinterval(0.0005)
+    seconds = time.monotonic() - started
+    log.info(
+        "Serving %s on %s after %.1f s. Try:\n%s",
+        server.settings.name,
+        server.address,
+        seconds,
+        _example(server),
+    )
+
+
+def _example(server: Server) -> str:
+    model = server.generator.loaded_model()
+    request: dict[str, object]
+    if model.chat_template is not None:
+        request = {"chat": {"messages": [{"role": "user", "content": "Why is the sky blue?"}]}}
+    elif model.tokenizer is not None:
+        request = {"prompt": "The sky is"}
+    else:
+        request = {"tokens": {"ids": [1, 2, 3]}}
+    request["max_new_tokens"] = min(64, model.info.context_length // 2)
+    method = "slotline.v1.InferenceService/GenerateStream"
+    tls = server.settings.tls
+    flags = ["-plaintext"] if tls is None else ["-cacert", "CA_FILE"]
+    if tls is not None and tls.client_ca is not None:
+        flags += ["-cert", "CERT_FILE", "-key", "KEY_FILE"]
+    if server.settings.api_key_file is not None:
+        flags += ["-H", "authorization: Bearer KEY"]
+    return shlex.join(["grpcurl", *flags, "-d", json.dumps(request), server.address, method])

@@ -1,0 +1,103 @@
+"""Builds the model that a checkpoint describes, on a device."""
+
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+
+from ..errors import StartupError
+from ..kernels.interface import Kernels
+from ..models.decoder import Decoder
+from ..models.encoder_decoder import Seq2Seq
+from ..models.interface import Model
+from ..models.spec import DecoderSpec
+from ..parallel.group import Ranks
+from . import quantization
+from .checkpoint import Checkpoint
+from .dtypes import choose_dtype
+from .reader import Reader
+from .sharding import ShardedDecoder
+from .sources import Placeholders, RandomValues, Source
+from .tensor_files import TensorFiles
+from .weights import LoadedWeights, Recipe
+
+log = logging.getLogger(__name__)
+
+_PROGRESS_SECONDS = 5.0
+
+
+def load_model(
+    checkpoint: Checkpoint,
+    kernels: Kernels,
+    device: torch.device,
+    free_bytes: int,
+    *,
+    dtype: str = "auto",
+    quantize: str | None = None,
+    max_context: int | None = None,
+    random_weights: bool = False,
+    ranks: Ranks | None = None,
+) -> Model:
+    spec = checkpoint.spec
+    wide = choose_dtype(dtype, checkpoint.config.dtype, spec.overflows_float16, device)
+    narrow = quantization.choose(quantize, checkpoint.fp8 is not None, device)
+    recipe = Recipe(spec, checkpoint.tensor_names, kernels, wide, narrow)
+    context_length = min(spec.context_length, max_context or spec.context_length)
+
+    def build(source: Source) -> Model:
+        if ranks is not None:
+            return ShardedDecoder(source, recipe, context_length, ranks)
+        if isinstance(spec, DecoderSpec):
+            return Decoder(spec, LoadedWeights(source, recipe), context_length)
+        return Seq2Seq(spec, LoadedWeights(source, recipe), context_length)
+
+    build(needed := Placeholders())
+    name = str(narrow or wide).removeprefix("torch.")
+    if needed.bytes > free_bytes:
+        halved = name == "float32" and needed.bytes // 2 <= free_bytes
+        raise StartupError(
+            f"The weights of {checkpoint.source} take {_size(needed.bytes)} in {name}, and {device} has "
+            f"{_size(free_bytes)} free. "
+            + (f"With --dtype bfloat16 they take {_size(needed.bytes // 2)}." if halved else _ELSEWHERE)
+        )
+    log.info("Loading %s: %s of weights in %s on %s", checkpoint.source, _size(needed.bytes), name, device)
+    try:
+        if random_weights:
+            return build(RandomValues(device))
+        reader = Reader(TensorFiles(checkpoint.files), checkpoint.tensor_names, checkpoint.fp8, device)
+        with _logging_progress(lambda: min(1, reader.values_read / needed.values)):
+            model = build(reader)
+    except torch.OutOfMemoryError as error:
+        raise StartupError(
+            f"{device} ran out of memory while loading {_size(needed.bytes)} of weights. {_ELSEWHERE}"
+        ) from error
+    if ranks is None or ranks.rank == 0:  # the others leave the embedding and the head unread
+        reader.check_all_read()
+    return model
+
+
+@contextmanager
+def _logging_progress(share: Callable[[], float]) -> Iterator[None]:
+    """From a thread of its own, so that a read that is stuck shows as well."""
+    done = threading.Event()
+
+    def report() -> None:
+        while not done.wait(_PROGRESS_SECONDS):
+            log.info("Loaded %.0f%% of the weights", 100 * share())
+
+    threading.Thread(target=report, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
+
+
+_ELSEWHERE = (
+    "Free some memory, use --quantize or --tensor-parallel, or choose a smaller model or a larger device."
+)
+
+
+def _size(count: int) -> str:
+    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"

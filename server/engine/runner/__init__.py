@@ -1,0 +1,1 @@
+"""The device: rows, batches, CUDA graphs, sampling, warm-up and sizing."""

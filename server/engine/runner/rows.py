@@ -1,0 +1,127 @@
+"""Each running request's row: slots, penalties and mask on the device, sampling settings on the host."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ...kernels.interface import DRAW, GENERATED, IN_PROMPT, IS_STOP, Ints, RowState
+from ..request import Constraint, Request
+from ..scheduler.step import Sequence
+from .transfer import upload
+
+Prefix = tuple[int, Ints]  # a row, and the cached slots that it starts with
+Cells = tuple[int, NDArray[Any], NDArray[Any]]  # a row, some of its columns, and their values
+
+# Outside these bounds float32 cannot hold both a logit and its noise. Below them, decoding is greedy.
+_COLDEST, _HOTTEST = 1e-5, 1e6
+_CELLS_PER_UPLOAD = 1 << 20
+
+
+class Rows:
+    def __init__(self, rows: int, context: int, vocab_size: int, device: torch.device) -> None:
+        def empty(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
+            return torch.empty(shape, dtype=dtype, device=device)
+
+        self.state = RowState(
+            table=empty(rows, context),
+            last_tokens=empty(rows).zero_(),
+            history=empty(rows, vocab_size),
+            bias=empty(rows, vocab_size, dtype=torch.float32),
+            masks=empty(rows, -(-vocab_size // 32)),
+        )
+        self.device = device
+        self._vocab_size = vocab_size
+        self._draws = np.zeros(rows, DRAW)
+        self._stops_from = np.zeros(rows, np.int32)  # the first position whose logits may choose a stop id
+
+    def reuse(self, prefixes: list[Prefix]) -> None:
+        _scatter(self.state.table, ((row, np.arange(len(slots)), slots) for row, slots in prefixes))
+
+    def admit(self, sequences: list[Sequence]) -> None:
+        """Prepares sampling for sequences that start, or start again."""
+        for sequence in sequences:
+            self._draws[sequence.row] = self._settings(sequence)
+            self._stops_from[sequence.row] = sequence.prompt_length - 1 + sequence.request.min_new_tokens
+        if shaped := [sequence for sequence in sequences if _is_shaped(sequence.request)]:
+            rows = upload(np.array([sequence.row for sequence in shaped]), self.device)
+            self.state.history.index_fill_(0, rows, 0)
+            self.state.bias.index_fill_(0, rows, 0)
+            _scatter(self.state.history, map(_history, shaped))
+            _scatter(self.state.bias, map(_bias, shaped))
+
+    def draws(self, rows: Ints, sources: Ints, positions: Ints) -> NDArray[np.void]:
+        draws = self._draws[rows]
+        draws["source"] = sources
+        draws["position"] = positions
+        draws["hide_stops"] = positions < self._stops_from[rows]
+        return draws
+
+    def set_masks(self, constraints: dict[int, Constraint]) -> None:
+        masks = np.frombuffer(bytearray().join(c.mask for c in constraints.values()), np.int32)
+        rows = upload(np.array(list(constraints)), self.device)
+        self.state.masks.index_copy_(0, rows, upload(masks.reshape(len(constraints), -1), self.device))
+
+    def _settings(self, sequence: Sequence) -> tuple[float, ...]:
+        request, sampling = sequence.request, sequence.request.sampling
+        fields = {
+            "row": sequence.row,
+            "shaped": _is_shaped(request),
+            "masked": request.constraint is not None,
+            "seed_low": sampling.seed & 0xFFFFFFFF,
+            "seed_high": sampling.seed >> 32,
+            "top_k": sampling.top_k if sampling.top_k < self._vocab_size else 0,
+            "temperature": 0 if sampling.temperature < _COLDEST else min(sampling.temperature, _HOTTEST),
+            "top_p": sampling.top_p,
+            "min_p": sampling.min_p,
+            "repetition_penalty": sampling.repetition_penalty,
+            "presence_penalty": sampling.presence_penalty,
+            "frequency_penalty": sampling.frequency_penalty,
+        }
+        return tuple(fields.get(name, 0) for name in DRAW.names or ())
+
+
+def _is_shaped(request: Request) -> bool:
+    sampling = request.sampling
+    penalized = sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
+    return bool(penalized or sampling.logit_bias or request.min_new_tokens)
+
+
+def _history(sequence: Sequence) -> Cells:
+    prompt = np.unique(sequence.tokens[sequence.encoded : sequence.prompt_length])
+    stops = np.array(list(sequence.request.stop_ids), np.int32)
+    output = np.array(sequence.tokens[sequence.prompt_length :])  # not empty after a preemption
+    ids, which = np.unique(np.concatenate((prompt, stops, output)), return_inverse=True)
+    marks = np.repeat((IN_PROMPT, IS_STOP, GENERATED), (len(prompt), len(stops), len(output)))
+    return sequence.row, ids, np.bincount(which, marks).astype(np.int32)
+
+
+def _bias(sequence: Sequence) -> Cells:
+    bias = sequence.request.sampling.logit_bias
+    return sequence.row, np.array(list(bias), np.int64), np.array(list(bias.values()), np.float32)
+
+
+def _scatter(target: Tensor, cells: Iterable[Cells]) -> None:
+    for group in _bounded_groups(cells):
+        index = np.concatenate(
+            [row * target.shape[1] + columns.astype(np.int64) for row, columns, _ in group]
+        )
+        values = np.concatenate([values for _, _, values in group])
+        target.view(-1).index_copy_(0, upload(index, target.device), upload(values, target.device))
+
+
+def _bounded_groups(cells: Iterable[Cells]) -> Iterator[list[Cells]]:
+    """One upload serves many rows, but a thousand rows with one huge prefix must not need it all at once."""
+    group: list[Cells] = []
+    size = 0
+    for entry in cells:
+        group.append(entry)
+        size += len(entry[1])
+        if size >= _CELLS_PER_UPLOAD:
+            yield group
+            group, size = [], 0
+    if size:
+        yield group

@@ -1,0 +1,1 @@
+"""What each step computes: order, admission and preemption. It imports no torch."""

@@ -1,0 +1,87 @@
+"""References for the kernels that work on each token by itself."""
+
+from collections.abc import Callable
+from functools import cache, partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..interface import Activation, Experts, Norm, RowState
+from ..quantized import Matrix
+from .products import Packed, product
+
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "relu": F.relu,
+}
+
+
+def feed(inputs: Tensor, rows: RowState) -> Tensor:
+    tokens, positions, slots, row = inputs
+    rows.table[row, positions] = slots
+    return torch.where(tokens < 0, rows.last_tokens[row], tokens)
+
+
+def normalize(x: Tensor, norm: Norm) -> Tensor:
+    width = x.shape[-1]
+    if x.numel() == width and not norm.centered and norm.bias is None and norm.weight.dtype == x.dtype:
+        # One token's scale is a number, which leaves one product, computed in float32 and rounded once.
+        length = torch.linalg.vector_norm(x, dtype=torch.float32).item()
+        return torch.addcmul(_zero(x.dtype), x, norm.weight, value=(length**2 / width + norm.eps) ** -0.5)
+    wide = x.to(torch.float32, copy=True)
+    if norm.centered:
+        wide -= wide.mean(-1, keepdim=True)
+    scale = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_().div_(width).add_(norm.eps).rsqrt_()
+    wide.mul_(scale).mul_(norm.weight)
+    if norm.bias is not None:
+        wide += norm.bias
+    return wide.to(x.dtype)
+
+
+@cache
+def _zero(dtype: torch.dtype) -> Tensor:
+    return torch.zeros((), dtype=dtype)
+
+
+def norm(x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
+    y = normalize(x, norm)
+    return y if residual is None else residual.add_(y)
+
+
+def linear(
+    x: Tensor,
+    weight: Matrix | Packed,
+    bias: Tensor | None = None,
+    *,
+    norm: Norm | None = None,
+    activation: Activation | None = None,
+    gated: bool = False,
+    residual: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    y = product(x if norm is None else normalize(x, norm), weight, bias)
+    if out is not None:
+        return out.copy_(y)
+    if activation is None:
+        return y if residual is None else residual.add_(y)
+    if not gated:
+        return _ACTIVATIONS[activation](y)
+    gate, up = y.chunk(2, dim=-1)
+    return _ACTIVATIONS[activation](gate).mul_(up)
+
+
+def mix_experts(x: Tensor, router_logits: Tensor, experts: Experts, residual: Tensor) -> Tensor:
+    # A stable sort, so that of two equally likely experts the first wins, as it does in the kernel.
+    ranked = router_logits.float().softmax(-1).sort(dim=-1, descending=True, stable=True)
+    weights, chosen = ranked.values[:, : experts.top_k], ranked.indices[:, : experts.top_k]
+    if experts.renormalize:
+        weights = weights / weights.sum(-1, keepdim=True)
+    mixed = residual.to(torch.float32, copy=True)
+    for expert in chosen.flatten().unique().tolist():
+        tokens, rank = torch.where(chosen == expert)
+        inner = linear(x[tokens], experts.gate_up[expert], activation=experts.activation, gated=True)
+        mixed.index_add_(0, tokens, linear(inner, experts.down[expert]) * weights[tokens, rank, None])
+    return residual.copy_(mixed)

@@ -1,0 +1,43 @@
+"""The reference that turns queries and keys by their positions, and stores keys and values."""
+
+from torch import Tensor
+
+from ..interface import Norm
+from ..quantized import FP8, LARGEST
+from .layers import normalize
+
+
+def rotate_and_store(
+    qkv: Tensor,
+    cache: Tensor,
+    positions: Tensor,
+    slots: Tensor,
+    rotary: Tensor | None = None,
+    head_norms: tuple[Norm, Norm] | None = None,
+) -> Tensor:
+    _, _, kv_heads, size = cache.shape
+    tokens, width = qkv.shape
+    heads = width // size - 2 * kv_heads
+    # qkv is [T, H + 2G, D], and changes in place. as_strided takes a part of it in one call, not three.
+    queries = qkv.as_strided((tokens, heads, size), (width, size, 1))
+    stored = qkv.as_strided(
+        (2, tokens, kv_heads, size), (kv_heads * size, width, size, 1), qkv.storage_offset() + heads * size
+    )
+    if head_norms is not None:
+        for part, head_norm in zip((queries, stored[0]), head_norms, strict=True):
+            part.copy_(normalize(part, head_norm))
+    if rotary is not None:
+        pairs = rotary.shape[1] // 2
+        halves = qkv.as_strided((2, tokens, heads + kv_heads, pairs), (pairs, width, size, 1))
+        cos, sin = rotary.index_select(0, positions).view(tokens, 1, 2, pairs).unbind(2)
+        wide = halves.float()
+        turned = wide * cos
+        (a, b), (new_a, new_b) = wide.unbind(), turned.unbind()
+        new_a.addcmul_(b, sin, value=-1)
+        new_b.addcmul_(a, sin)
+        halves.copy_(turned)
+    if cache.dtype == FP8:
+        cache[:, slots] = stored.clamp(-LARGEST[FP8], LARGEST[FP8]).to(FP8)
+    else:  # indexing would wake every core for these few values
+        cache.index_copy_(1, slots.long(), stored)
+    return queries

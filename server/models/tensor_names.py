@@ -1,0 +1,51 @@
+"""Where a family's checkpoints keep each part of the model, and in what order."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..kernels.interface import Heads
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A part is these modules' tensors, one under the other. `{}` in a name stands for the layer."""
+
+    modules: tuple[str, ...]
+    transposed: bool = False  # matrices are stored [in, out]
+    # Applied to the joined weight, and to the joined bias. For a layer's matrix, it may only reorder rows.
+    convert: Callable[[Tensor], Tensor] | None = None
+    offset: float = 0.0  # added to a norm's weight, which then stays in float32
+    otherwise: str = ""  # the full name of one tensor that some checkpoints hold in place of the modules
+
+
+@dataclass(frozen=True)
+class TensorNames:
+    parts: Mapping[str, str | Stored]  # a string is one module, used as it is
+    prefix: str  # a pattern for what may precede the names: a base model is saved without it
+    unused: str = ""  # a pattern for the names of tensors that have no effect on text
+
+    def stored(self, part: str) -> Stored:
+        found = self.parts[part]
+        return Stored((found,)) if isinstance(found, str) else found
+
+
+def ungroup_heads(heads: int) -> Callable[[Tensor], Tensor]:
+    """For QKV rows stored head by head (q0 k0 v0 q1 k1 v1 ...), not all queries first."""
+    return lambda rows: rows.unflatten(0, (heads, 3, -1)).transpose(0, 1).flatten(0, 2)
+
+
+def separate_pairs(heads: Heads, rotary_size: int) -> Callable[[Tensor], Tensor]:
+    """For QKV rows whose rotary pairs are neighbours, (2i, 2i + 1), not a half apart.
+
+    Queries and keys are reordered alike, which leaves their products as they were.
+    """
+
+    def convert(rows: Tensor) -> Tensor:
+        turned = rows.unflatten(0, (-1, heads.size))[: heads.query + heads.kv, :rotary_size]
+        turned.copy_(torch.cat((turned[:, 0::2], turned[:, 1::2]), dim=1))
+        return rows
+
+    return convert

@@ -1,0 +1,1 @@
+"""Tokenizers, chat templates, stop strings, tool formats and constraints. It knows no call and no engine."""

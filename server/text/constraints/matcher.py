@@ -1,0 +1,81 @@
+"""Follows one answer through its grammar, and says which tokens may come next."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import llguidance
+
+from ...errors import CallError, invalid, quote
+
+# llguidance's own limits on the work for a grammar and for a token apply.
+_LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """The model's tokens, in the shape that llguidance reads."""
+
+    tokens: list[bytes]  # a special token's name; empty for an id that can never be generated
+    special_token_ids: list[int]
+    eos_ids: list[int]
+    bos_token_id = None
+
+    @property
+    def eos_token_id(self) -> int:
+        return self.eos_ids[0]
+
+    def __call__(self, text: bytes) -> list[int]:
+        """llguidance tokenizes only to force tokens, which every grammar turns off."""
+        return []
+
+    def index(self) -> llguidance.LLTokenizer:
+        """This holds the GIL throughout: about half a second for 128,000 tokens."""
+        return llguidance.LLTokenizer(llguidance.TokenizerWrapper(self), eos_token=self.eos_ids)
+
+
+class Matcher:
+    """The engine's `Constraint`. Making one compiles its grammar, which is slow but releases the GIL."""
+
+    mask: bytes
+    error: CallError | None = None  # why it could not go on
+
+    def __init__(
+        self, index: llguidance.LLTokenizer, grammar: str, field: str, stop_ids: Collection[int] = ()
+    ) -> None:
+        self._matcher = llguidance.LLMatcher(index, grammar, log_level=0, limits=_LIMITS)
+        self._field = field
+        self._size = 4 * -(-index.vocab_size // 32)
+        self._eos_byte, self._eos_bit = divmod(index.eos_token, 8)
+        self._stop_bits = sum(1 << token for token in set(stop_ids))
+        if not self._compute_mask():
+            raise self._explain("cannot be enforced")
+
+    def advance(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        if not self._compute_mask():
+            self.error = self._explain("could not be followed to the end of the answer")
+            # The cause may quote the caller, so it is not logged.
+            raise RuntimeError("the constraint failed")
+
+    def _compute_mask(self) -> bool:
+        mask = self._matcher.compute_bitmask()[: self._size]
+        if self._stop_bits and mask[self._eos_byte] >> self._eos_bit & 1:  # They may go wherever EOS may.
+            mask = (int.from_bytes(mask, "little") | self._stop_bits).to_bytes(self._size, "little")
+        self.mask = mask
+        # A matcher that has failed allows EOS, which would pass a broken answer off as a whole one.
+        return not self._matcher.is_error()
+
+    def _explain(self, problem: str) -> CallError:
+        error = self._matcher.get_error()
+        if error.startswith("NoExtension"):
+            cause = "no text that this model can write satisfies it"
+        elif "TooComplex" in self._matcher.stop_reason() or "fuel" in error:
+            cause = "it is too complex; simplify it"
+        elif "coerce_one_of" in error:  # Its own remedy is an option that callers cannot set.
+            cause = "the branches of a oneOf may overlap; use anyOf"
+        elif reason := re.search(r"^error: (.*)", error, re.MULTILINE):  # after a copy of the whole regex
+            cause = quote(reason[1], limit=200)
+        else:
+            cause = quote(error.partition("\n")[0], limit=200)
+        return invalid(self._field, f"{problem}: {cause}")

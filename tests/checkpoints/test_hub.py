@@ -1,0 +1,120 @@
+"""Models by name, from a stand-in for the hub on loopback."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from huggingface_hub import constants
+from slotline.server.checkpoints.checkpoint import Checkpoint
+from slotline.server.errors import StartupError
+
+from tests.models.direct import assert_matches, load
+from tests.models.tiny import tiny
+
+NAME, COMMIT = "org/tiny", "c0ffee00" * 5
+
+
+class Hub(BaseHTTPRequestHandler):
+    """Serves `server.files` as NAME, unless `server.trouble` is "down", "gated" or "busy"."""
+
+    def do_GET(self):
+        path, trouble = self.path.partition("?")[0], self.server.trouble
+        if trouble == "down":
+            self.close_connection = True
+        elif trouble == "busy":
+            self.answer(503)
+        elif NAME not in path:
+            self.answer(404, {"X-Error-Code": "RepoNotFound"})
+        elif path.endswith("/revision/absent"):
+            self.answer(404, {"X-Error-Code": "RevisionNotFound"})
+        elif path.startswith("/api/models/"):  # anyone may list a gated model's files
+            files = [{"rfilename": name} for name in self.server.files]
+            self.answer(200, body=json.dumps({"id": NAME, "sha": COMMIT, "siblings": files}).encode())
+        elif trouble == "gated":
+            self.answer(403, {"X-Error-Code": "GatedRepo"})
+        else:
+            *_, revision, name = path.split("/")
+            body = self.server.files[name]
+            if self.command == "GET":
+                self.server.downloads.append(name)
+            self.server.revisions.add(revision)
+            self.answer(200, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha256(body).hexdigest()}, body)
+
+    do_HEAD = do_GET
+
+    def answer(self, status, headers=None, body=b""):
+        self.send_response(status)
+        for name, value in ((headers or {}) | {"Content-Length": str(len(body))}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.files = {path.name: path.read_bytes() for path in tiny("llama").folder.iterdir()}
+        server.files |= {"pytorch_model.bin": b"1", "consolidated.safetensors": b"2", "tokenizer.json": b"3"}
+        server.trouble, server.downloads, server.revisions = None, [], set()
+        address = f"http://127.0.0.1:{server.server_port}"
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", address)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def test_only_the_files_that_are_read_are_downloaded_and_from_one_commit(hub):
+    checkpoint = Checkpoint.open(NAME, "v1")
+    assert checkpoint.has_file("tokenizer.json") and not checkpoint.has_file("vocab.json")
+    assert hub.downloads == ["config.json", "generation_config.json"]
+    assert_matches(load(checkpoint), tiny("llama"))
+    assert hub.downloads[2:] == ["model.safetensors"]
+    assert hub.revisions == {"v1", COMMIT}
+
+
+def test_refusals_come_before_the_weights_are_downloaded(hub):
+    with pytest.raises(StartupError, match="free"):
+        load(NAME, free_bytes=1000)
+    assert "model.safetensors" not in hub.downloads
+
+
+@pytest.mark.parametrize("trouble", ["down", "busy", "gated", "offline"])
+def test_a_cached_copy_is_served_when_the_hub_is_not_there(hub, trouble, monkeypatch):
+    load(NAME)
+    hub.trouble = trouble
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", trouble == "offline")
+    assert_matches(load(NAME), tiny("llama"))
+
+
+@pytest.mark.parametrize(
+    ("name", "revision", "trouble", "message"),
+    [
+        (NAME, None, "down", r"unreachable.*no cached copy"),
+        (NAME, None, "busy", "HTTP 503"),
+        (NAME, None, "gated", r"is gated.*HF_TOKEN"),
+        ("org/tinny", None, None, "Check the spelling"),
+        (NAME, "absent", None, "no revision 'absent'"),
+    ],
+)
+def test_without_a_copy_the_cause_is_named(hub, name, revision, trouble, message):
+    hub.trouble = trouble
+    with pytest.raises(StartupError, match=message):
+        Checkpoint.open(name, revision)
+
+
+def test_a_cached_copy_without_its_weights_blames_the_hub(hub):
+    Checkpoint.open(NAME)
+    hub.trouble = "down"
+    with pytest.raises(StartupError, match=r"no weights.*did not answer"):
+        load(NAME)

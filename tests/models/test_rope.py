@@ -1,0 +1,94 @@
+import pytest
+import torch
+from slotline.server.checkpoints.checkpoint import Checkpoint
+from slotline.server.errors import StartupError
+from transformers import AutoModelForCausalLM
+
+from .direct import ANSWER, PROMPT, assert_matches, edited_copy, load, logprobs
+from .tiny import CONTEXT, Tiny, tiny
+
+LENGTH = len(PROMPT) + len(ANSWER) - 1
+YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 32}
+LONGROPE = {"short_factor": [1 + i / 20 for i in range(30)], "long_factor": [2.0 + i for i in range(30)]}
+
+
+def with_rotary(folder, name="llama", **settings):
+    return edited_copy(tiny(name).folder, folder, drop=["rope_parameters"], **settings)
+
+
+def oracle(folder):
+    return Tiny(folder, AutoModelForCausalLM.from_pretrained(folder))
+
+
+@pytest.mark.parametrize(
+    "scaling",
+    [
+        {"rope_type": "linear", "factor": 4.0},
+        YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0},
+        YARN,
+        YARN | {"attention_factor": 0.8, "beta_fast": 4.0, "beta_slow": 0.5, "truncate": False},
+        YARN | {"mscale": 2.0, "mscale_all_dim": 0.5},
+    ],
+)
+def test_scaling_matches_transformers(scaling, tmp_path):
+    model = load(with_rotary(tmp_path, rope_scaling=scaling))
+    assert_matches(model, oracle(tmp_path))
+    assert (logprobs(model) - tiny("llama").logprobs(PROMPT, ANSWER)).abs().max() > 0.1
+
+
+@pytest.mark.parametrize("trained", [32, 128])
+def test_dynamic_scaling_follows_the_context_length(trained, tmp_path):
+    with_rotary(tmp_path, rope_scaling={"type": "dynamic", "factor": 4.0}, max_position_embeddings=trained)
+    assert load(tmp_path).dimensions.context_length == 4 * trained
+    assert_matches(load(tmp_path, max_context=LENGTH), oracle(tmp_path))
+
+
+@pytest.mark.parametrize(("spelling", "original"), [("longrope", 32), ("su", 32), ("longrope", 128)])
+def test_longrope_follows_the_context_length(spelling, original, tmp_path):
+    ours, theirs = (
+        with_rotary(
+            tmp_path / name,
+            "phi3",
+            rope_scaling={"type": name} | LONGROPE,
+            partial_rotary_factor=0.75,
+            original_max_position_embeddings=original,
+        )
+        for name in (spelling, "longrope")
+    )
+    assert_matches(load(ours, max_context=LENGTH), oracle(theirs))
+
+
+def test_every_spelling_gives_the_same_logits(tmp_path):
+    spellings = [
+        {"rope_theta": 500.0, "rope_scaling": {"type": "linear", "factor": 4.0}},
+        {"rope_theta": 500.0, "rope_scaling": {"rope_type": "linear", "factor": 4.0}},
+        {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0}},
+    ]
+    first, *others = (logprobs(load(with_rotary(tmp_path, **settings))) for settings in spellings)
+    assert all(torch.equal(first, other) for other in others)
+    assert_matches(load(tmp_path), oracle(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("settings", "length"),
+    [
+        ({"rope_scaling": {"type": "yarn", "factor": 4.0}}, 4 * CONTEXT),
+        ({"rope_scaling": {"type": "linear", "factor": 4.0}}, CONTEXT),
+        ({"rope_scaling": {"type": "linear", "factor": 4.0}, "max_sequence_length": 1000}, 1000),
+    ],
+)
+def test_context_length(settings, length, tmp_path):
+    assert load(with_rotary(tmp_path, **settings)).dimensions.context_length == length
+
+
+@pytest.mark.parametrize(
+    ("scaling", "message"),
+    [
+        ({"type": "spiral", "factor": 2.0}, r"'spiral' is not supported.*yarn"),
+        ({"type": "llama3", "factor": 2.0}, "low_freq_factor"),
+        ({"type": "linear"}, "factor"),
+    ],
+)
+def test_bad_scaling_is_refused(scaling, message, tmp_path):
+    with pytest.raises(StartupError, match=message):
+        Checkpoint.open(str(with_rotary(tmp_path, rope_scaling=scaling)))

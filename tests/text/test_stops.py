@@ -1,0 +1,31 @@
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from slotline.server.text.stops import StopScanner
+
+
+@settings(derandomize=True, deadline=None, max_examples=400)
+@given(
+    strings=st.lists(st.text("ab", min_size=1, max_size=4), min_size=1, max_size=3),
+    pieces=st.lists(st.text("abc", max_size=3), max_size=8),
+    muted=st.integers(0, 3),
+)
+def test_it_agrees_with_searching_the_whole_text(strings, pieces, muted):
+    scanner, text, sent = StopScanner(strings), "", ""
+    for index, piece in enumerate(pieces):
+        known, text = len(text), text + piece
+        scanner.add(piece, may_match=index >= muted)
+        sent += scanner.take(final=False)
+        new_matches = [
+            (start, string)
+            for string in strings
+            for start in range(len(text))
+            if text.startswith(string, start) and start + len(string) > known and index >= muted
+        ]
+        if new_matches:
+            start, string = min(new_matches)
+            assert (scanner.match, sent + scanner.take(final=True)) == (string, text[:start])
+            return
+        assert not scanner.match
+        held = text.removeprefix(sent)
+        assert not held or any(string.startswith(held) and string != held for string in strings)
+    assert sent + scanner.take(final=True) == text
