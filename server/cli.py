@@ -1,5 +1,6 @@
 """The `slotline` command. It imports nothing slow, so that `--help` answers at once."""
 
+import re
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,7 +11,7 @@ from slotline.client.commands import commands
 from .app.settings import Settings
 from .engine.options import EngineOptions
 from .parallel import torchrun
-from .security import Tls
+from .security import Tls, read_origin
 
 app = typer.Typer(
     help="A gRPC inference service for language models.",
@@ -117,6 +118,14 @@ def serve(
     api_key_file: Annotated[
         Path | None, _flag("api-key-file", "FILE", "Admits only calls with one of its keys, one a line.")
     ] = None,
+    caller_header: Annotated[
+        str | None,
+        _flag("caller-header", "NAME", "The header in which a mesh names the caller."),
+    ] = None,
+    cors_origin: Annotated[
+        list[str] | None,
+        _flag("cors-origin", "ORIGIN", "Lets this origin's web pages call. Repeatable."),
+    ] = None,
     drain_seconds: Annotated[
         float, _flag("drain-seconds", "S", "How long live calls may run after SIGTERM or Ctrl-C.", min=0)
     ] = Settings.drain_seconds,
@@ -130,6 +139,14 @@ def serve(
     tls = Tls(tls_cert, tls_key, tls_client_ca) if tls_cert and tls_key else None
     if tls is None and (tls_cert or tls_key or tls_client_ca):
         raise typer.BadParameter("TLS needs both of them.", param_hint="--tls-cert and --tls-key")
+    if caller_header is not None and api_key_file is not None:
+        raise typer.BadParameter("--api-key-file names callers too: give one.", param_hint="--caller-header")
+    if caller_header is not None and not re.fullmatch(r"[\w.-]+", caller_header, re.ASCII):
+        raise typer.BadParameter("it must be a header's name, like x-team.", param_hint="--caller-header")
+    try:
+        cors_origins = tuple(map(read_origin, cors_origin or ()))
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint="--cors-origin") from None
     placement = torchrun.placement()
     if placement and placement.processes != tensor_parallel:
         raise typer.BadParameter(
@@ -162,6 +179,8 @@ def serve(
         max_waiting=max_waiting,
         tls=tls,
         api_key_file=api_key_file,
+        caller_header=caller_header and caller_header.lower(),
+        cors_origins=cors_origins,
         log_format=log_format.value,
         drain_seconds=drain_seconds,
         engine=engine,

@@ -17,6 +17,7 @@ class Code(Enum):
     RESOURCE_EXHAUSTED = auto()
     UNAVAILABLE = auto()
     UNAUTHENTICATED = auto()
+    PERMISSION_DENIED = auto()
     INTERNAL = auto()
 
 
@@ -39,10 +40,6 @@ class ContextLengthError(CallError):
 
 def invalid(field: str, problem: str) -> CallError:
     return CallError(Code.INVALID_ARGUMENT, f"{field} {problem}", field)
-
-
-def unauthenticated() -> CallError:
-    return CallError(Code.UNAUTHENTICATED, "send `authorization: Bearer KEY`, with a key that the server has")
 
 
 def server_fault() -> CallError:

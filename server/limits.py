@@ -1,6 +1,6 @@
 """The limits on a request's size, and the checks that several fields share."""
 
-import random
+import secrets
 from collections.abc import Collection, Sized
 
 from .errors import invalid
@@ -49,7 +49,7 @@ def check_token_ids(field: str, ids: Collection[int], vocab_size: int) -> None:
 
 def choose_request_id(given: str) -> str:
     """The caller's, once it is checked, or a new one if that is empty."""
-    request_id = given or f"{random.getrandbits(128):032x}"
+    request_id = given or secrets.token_hex(16)
     check_request_id(request_id)
     return request_id
 

@@ -68,7 +68,8 @@ class Server:
         settings, generator = self.settings, self.generator
         if settings.tls is not None:
             settings.tls.context()  # to check its files
-        security = Security(settings.tls, read_keys(settings.api_key_file) if settings.api_key_file else ())
+        keys = read_keys(settings.api_key_file) if settings.api_key_file else None
+        security = Security(settings.tls, keys, settings.caller_header, settings.cors_origins)
         await generator.telemetry.start(generator.levels, settings.http is not None, settings.log_format)
         if settings.http is not None:
             from ..rest.listener import HttpListener  # FastAPI takes half a second

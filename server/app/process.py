@@ -87,4 +87,6 @@ def _example(server: Server) -> str:
         flags += ["-cert", "CERT_FILE", "-key", "KEY_FILE"]
     if server.settings.api_key_file is not None:
         flags += ["-H", "authorization: Bearer KEY"]
+    if server.settings.caller_header is not None:
+        flags += ["-H", f"{server.settings.caller_header}: NAME"]
     return shlex.join(["grpcurl", *flags, "-d", json.dumps(request), server.address, method])

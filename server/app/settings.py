@@ -20,6 +20,8 @@ class Settings:
     max_waiting: int = 2048
     tls: Tls | None = None
     api_key_file: Path | None = None
+    caller_header: str | None = None
+    cors_origins: tuple[str, ...] = ()
     log_format: str = "text"
     drain_seconds: float = 25.0  # within Kubernetes' default grace period of 30
     engine: EngineOptions = field(default_factory=EngineOptions)

@@ -1,12 +1,14 @@
 """One generation call, from its arrival to its last delta. Reports fill it, and its transport reads it."""
 
 import asyncio
+import logging
 import sys
 import time
 from collections.abc import Callable
 
 from ..engine.request import Ending, Outcome, Request, Score
-from ..errors import CallError, Code
+from ..errors import CallError, Code, quote, server_fault
+from ..security import Caller
 from ..telemetry.record import Generation
 from ..text.conversation import Chat
 from .delta import Delta, Finish, FinishReason, Timing, Usage
@@ -14,6 +16,8 @@ from .model import ServedModel
 from .pacer import Pacer
 from .query import Query
 from .transcript import Transcript
+
+log = logging.getLogger(__name__)
 
 # How far a stream's reader may fall behind, in tokens. Each logprob that comes with one counts as another.
 STREAM_BUFFER = 65_536
@@ -26,7 +30,10 @@ class Call:
     request: Request | None = None
     _transcript: Transcript
 
-    def __init__(self, request_id: str, pacer: Pacer | None, abort: Callable[[Request], None]) -> None:
+    def __init__(
+        self, caller: Caller, request_id: str, pacer: Pacer | None, abort: Callable[[Request], None]
+    ) -> None:
+        self.caller = caller
         self.id = request_id
         self.usage = Usage()
         self.timing = Timing()
@@ -123,8 +130,10 @@ class Call:
         elif self.request and ids and ids[-1] in self.request.stop_ids:
             self.reason = FinishReason.EOS if ids[-1] in self._eos_ids else FinishReason.STOP
         elif ending.outcome is Outcome.FAILED:
-            failure = CallError(Code.INTERNAL, f"generation failed: {ending.error[:300]}")
-            self._error = self._transcript.constraint_error or failure
+            self._error = self._transcript.constraint_error
+            if self._error is None:  # A step's error is its whole batch's, and may quote another caller.
+                log.error("Request %s failed: %s", quote(self.id), ending.error)
+                self._error = server_fault()
         elif ending.outcome is Outcome.ABORTED and self._overflowed:
             problem = f"the reader fell behind by more than the stream's buffer of {STREAM_BUFFER} tokens"
             self._error = CallError(Code.RESOURCE_EXHAUSTED, f"{problem} and logprobs: read faster")

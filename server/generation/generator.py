@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from .. import limits
 from ..engine.request import Load, Outcome, Report, Request
 from ..errors import CallError, Code, quote
+from ..security import SERVER, Caller
 from ..telemetry.record import Levels, Record
 from ..telemetry.telemetry import Telemetry
 from . import preparation, validation
@@ -52,7 +53,8 @@ class Generator:
         self.last_arrival = float("-inf")  # by time.monotonic(), whether or not the call was taken
         self._backlog = Backlog(max_waiting)
         self._pacer = Pacer()
-        self._by_id: dict[str, Call] = {}  # live calls: a caller may abort them, and not reuse their ids
+        # Live calls. Their own caller may abort them, and may not reuse their ids.
+        self._by_id: dict[tuple[Caller, str], Call] = {}
         self._by_request: dict[Request, Call] = {}  # those that the engine has yet to end
         self._open = 0  # calls that a transport is still answering
         self._idle = asyncio.Event()
@@ -60,17 +62,19 @@ class Generator:
 
     # Calls.
 
-    def generate(self, query: Query, stream: bool, record: Record) -> AbstractAsyncContextManager[Call]:
+    def generate(
+        self, caller: Caller, query: Query, stream: bool, record: Record
+    ) -> AbstractAsyncContextManager[Call]:
         """Gives the call once it is queued. Leaving the block, in any way, frees its slots."""
         self.last_arrival = time.monotonic()
         if self.state is not State.SERVING:
             raise self._unavailable()
-        return self._run(query, stream, record)
+        return self._run(caller, query, stream, record)
 
-    async def abort(self, request_id: str) -> int | None:
+    async def abort(self, caller: Caller, request_id: str) -> int | None:
         """Returns how many slots it freed, once they are free. None, if this did not end a call."""
         limits.check_request_id(request_id)
-        call = self._by_id.get(request_id)
+        call = self._by_id.get((caller, request_id))
         if call is None:
             return None
         first = not call.aborting
@@ -90,17 +94,20 @@ class Generator:
         )
 
     @asynccontextmanager
-    async def _run(self, query: Query, stream: bool, record: Record | None) -> AsyncIterator[Call]:
+    async def _run(
+        self, caller: Caller, query: Query, stream: bool, record: Record | None
+    ) -> AsyncIterator[Call]:
         model = self.loaded_model()
         request_id = limits.choose_request_id(query.request_id)
         if record is not None:
             record.request_id = record.request_id or request_id
         validation.check_query(query, model)
-        if request_id in self._by_id:
+        if (caller, request_id) in self._by_id:
             message = f"request_id {quote(request_id)} is live: choose another, or wait for its call to end"
             raise CallError(Code.ALREADY_EXISTS, message, "request_id")
 
-        call = self._by_id[request_id] = Call(request_id, self._pacer if stream else None, self._engine.abort)
+        call = Call(caller, request_id, self._pacer if stream else None, self._engine.abort)
+        self._by_id[caller, request_id] = call
         self._pacer.arrivals += 1
         self._open += 1
         self._idle.clear()
@@ -126,7 +133,7 @@ class Generator:
 
     async def _prepare(self, query: Query, call: Call, model: ServedModel) -> Request | None:
         """Returns early, with nothing, if the call ends first."""
-        pending = preparation.prepare(query, model)
+        pending = preparation.prepare(call.caller, query, model)
         try:
             if not pending.done():
                 await asyncio.wait((pending, call.ended), return_when=asyncio.FIRST_COMPLETED)
@@ -135,8 +142,8 @@ class Generator:
             pending.cancel()
 
     def _release_id(self, call: Call) -> None:
-        if self._by_id.get(call.id) is call:  # A newer call may have the id by now.
-            del self._by_id[call.id]
+        if self._by_id.get((call.caller, call.id)) is call:  # A newer call may have the id by now.
+            del self._by_id[call.caller, call.id]
 
     def _unavailable(self) -> CallError:
         return CallError(Code.UNAVAILABLE, f"the server is {self.state.name.lower()}: try another replica")
@@ -192,10 +199,10 @@ class Generator:
         self._engine, self.model = engine, model
         self.load = Load(0, 0, model.info.kv_slots, model.info.kv_slots, 0)
         engine.start(deliver)
-        # Two tokens take a prefill and a decode. The salt keeps callers from hitting its cached prompt.
-        trial = Query(Tokens([0]), ignore_eos=True, cache_salt="start-up")
+        # Two tokens take a prefill and a decode.
+        trial = Query(Tokens([0]), ignore_eos=True)
         trial.max_new_tokens = min(2, model.info.context_length - 1)
-        async with self._run(trial, stream=False, record=None) as call:
+        async with self._run(SERVER, trial, stream=False, record=None) as call:
             async for _ in call:
                 pass
         if self.state is State.LOADING:

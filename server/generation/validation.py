@@ -6,6 +6,7 @@ from .. import limits
 from ..engine.options import EngineInfo
 from ..engine.request import Request
 from ..errors import CallError, Code, ContextLengthError, invalid, quote
+from ..security import Caller
 from ..text.constraints import grammars
 from ..text.conversation import Chat
 from . import sampling
@@ -47,7 +48,7 @@ def check_query(query: Query, model: ServedModel) -> None:
         model.require_compiler(field)
 
 
-def build_request(query: Query, prompt: Sequence[int], model: ServedModel) -> Request:
+def build_request(caller: Caller, query: Query, prompt: Sequence[int], model: ServedModel) -> Request:
     info, field = model.info, _INPUT_FIELDS[type(query.input)]
     length = min(len(prompt), query.keep_last_prompt_tokens or len(prompt))
     max_new_tokens = _fit_context(field, length, query.max_new_tokens, info)
@@ -71,7 +72,7 @@ def build_request(query: Query, prompt: Sequence[int], model: ServedModel) -> Re
         prompt_logprobs=query.prompt_logprobs,
         top_logprobs=query.top_logprobs,
         priority=query.priority,
-        cache_salt=query.cache_salt,
+        cache_salt=caller.scope(query.cache_salt),
     )
 
 

@@ -7,7 +7,7 @@ from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse, PlainTextResponse, Response
 from starlette.exceptions import HTTPException
 
-from ..errors import CallError, Code, quote, unauthenticated
+from ..errors import CallError, Code, quote
 from ..generation.generator import Generator, State
 from ..security import Security
 from . import statuses
@@ -16,6 +16,7 @@ from .chat import ChatCompletion
 from .completions import TextCompletion
 from .exchange import Endpoint
 from .lightllm import Generate, GenerateStream
+from .origins import OriginGuard
 
 _GENERATING: dict[str, type[Api]] = {
     "/v1/chat/completions": ChatCompletion,
@@ -36,6 +37,7 @@ def build_app(generator: Generator, security: Security) -> FastAPI:
         app.router.add_route(path, Endpoint(path, api, generator, security), ["POST"])  # type: ignore[arg-type]
     _add_models(app, generator, security)
     _add_operations(app, generator)
+    app.add_middleware(OriginGuard, security, generator.telemetry)
     return app
 
 
@@ -45,8 +47,7 @@ def _add_models(app: FastAPI, generator: Generator, security: Security) -> None:
     def answer(request: Request, route: str, name: str | None) -> Response:
         with generator.telemetry.observe(f"GET {route}", request.headers) as record:
             try:
-                if not security.admits(request.headers.get("authorization", "")):
-                    raise unauthenticated()
+                security.identify(request.headers.items())
                 if name not in (None, generator.name):
                     message = f"model {quote(name or '')} is not served here; use {generator.name!r}"
                     raise CallError(Code.NOT_FOUND, message, "model")
@@ -58,7 +59,7 @@ def _add_models(app: FastAPI, generator: Generator, security: Security) -> None:
                 response = JSONResponse(card if name else {"object": "list", "data": [card]})
             except CallError as error:
                 record.fail(error.code.name, error.field)
-                response = _refusal(error)
+                response = statuses.refusal(error)
             record.http_status = response.status_code
             return response
 
@@ -91,10 +92,6 @@ def _add_operations(app: FastAPI, generator: Generator) -> None:
 
 async def _no_route(request: Request, error: HTTPException) -> Response:
     message = f"there is no route {quote(request.method + ' ' + request.scope['path'])}"
-    response = _refusal(statuses.RouteError(error.status_code, Code.NOT_FOUND, message))
+    response = statuses.refusal(statuses.RouteError(error.status_code, Code.NOT_FOUND, message))
     response.headers.update(error.headers or {})
     return response
-
-
-def _refusal(error: CallError) -> JSONResponse:
-    return JSONResponse(statuses.describe(error, {}), statuses.status_of(error), statuses.headers_of(error))

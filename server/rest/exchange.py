@@ -11,10 +11,10 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
 from .. import limits
-from ..errors import CallError, server_fault, unauthenticated
+from ..errors import CallError, server_fault
 from ..generation.generator import Generator
 from ..generation.query import ID_HEADER, Query
-from ..security import Security
+from ..security import Caller, Security
 from ..telemetry.record import Record
 from . import bodies, statuses
 from .api import Api
@@ -49,10 +49,9 @@ class Endpoint:
             record.http_status = reply.status
 
     async def _serve(self, request: Request, reply: Reply, record: Record) -> None:
-        if not self._security.admits(request.headers.get("authorization", "")):
-            raise unauthenticated()
+        caller = self._security.identify(request.headers.items())
         body = await bodies.read(request, self._api)
-        answering = asyncio.create_task(self._answer(body, request.headers, reply, record))
+        answering = asyncio.create_task(self._answer(caller, body, request.headers, reply, record))
         # uvicorn cancels nothing when a connection is lost, and only tells those who ask.
         watching = asyncio.create_task(_cancel_on_disconnect(request.receive, answering))
         try:
@@ -64,13 +63,15 @@ class Endpoint:
         finally:
             watching.cancel()
 
-    async def _answer(self, body: Api, headers: Mapping[str, str], reply: Reply, record: Record) -> None:
+    async def _answer(
+        self, caller: Caller, body: Api, headers: Mapping[str, str], reply: Reply, record: Record
+    ) -> None:
         record.request_id = request_id = limits.choose_request_id(headers.get(ID_HEADER, ""))
         model = self._generator.loaded_model()
         # Every call is accepted before a byte is sent. Leaving the block frees the slots of them all.
         async with AsyncExitStack() as stack:
             calls = [
-                await stack.enter_async_context(self._generator.generate(query, body.streams, record))
+                await stack.enter_async_context(self._generator.generate(caller, query, body.streams, record))
                 for query in _identified(body.queries(model), request_id)
             ]
             reply.headers = {ID_HEADER: request_id, "x-request-id": request_id}

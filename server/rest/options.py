@@ -1,6 +1,6 @@
 """The fields that OpenAI's and LightLLM's requests have in common, and the queries that they make."""
 
-import random
+import secrets
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar
@@ -104,4 +104,4 @@ class Options(Fields):
 
 
 def seed_of(query: Query) -> int:
-    return random.getrandbits(53) if query.sampling.seed is None else query.sampling.seed
+    return secrets.randbits(53) if query.sampling.seed is None else query.sampling.seed

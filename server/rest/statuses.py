@@ -5,12 +5,15 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from starlette.responses import JSONResponse
+
 from ..errors import CallError, Code, ContextLengthError
 
 _STATUSES = {
     Code.INVALID_ARGUMENT: 400,
     Code.FAILED_PRECONDITION: 400,
     Code.UNAUTHENTICATED: 401,
+    Code.PERMISSION_DENIED: 403,
     Code.NOT_FOUND: 404,
     Code.ALREADY_EXISTS: 409,
     Code.RESOURCE_EXHAUSTED: 429,
@@ -41,6 +44,10 @@ def headers_of(error: CallError) -> dict[str, str]:
     if error.code is Code.UNAVAILABLE:  # A new connection may reach another replica.
         return {"connection": "close"}
     return {}
+
+
+def refusal(error: CallError) -> JSONResponse:
+    return JSONResponse(describe(error, {}), status_of(error), headers_of(error))
 
 
 def describe(error: CallError, names: Mapping[str, str]) -> dict[str, Any]:

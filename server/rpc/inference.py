@@ -12,7 +12,7 @@ from slotline.v1 import inference_pb2 as pb
 from ..generation.call import Call
 from ..generation.generator import Generator
 from ..generation.query import ID_HEADER
-from .calls import Calls
+from .middleware import Middleware
 from .requests import read_query
 from .responses import write_delta, write_health
 from .statuses import Context
@@ -21,8 +21,8 @@ NAME = "slotline.v1.InferenceService"
 
 
 class InferenceService:
-    def __init__(self, generator: Generator, calls: Calls) -> None:
-        self._calls = calls
+    def __init__(self, generator: Generator, middleware: Middleware) -> None:
+        self._middleware = middleware
         self._generator = generator
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
@@ -40,8 +40,8 @@ class InferenceService:
                 await context.write(write_delta(delta, call.id, self._generator.name))
 
     async def Abort(self, request: pb.AbortRequest, context: Context) -> pb.AbortResponse:
-        async with self._calls.answer(f"{NAME}/Abort", context) as (record, _):
-            freed_slots = await self._generator.abort(request.request_id)
+        async with self._middleware.answer(f"{NAME}/Abort", context) as (caller, _, record):
+            freed_slots = await self._generator.abort(caller, request.request_id)
             record.request_id = request.request_id
         return pb.AbortResponse(aborted=freed_slots is not None, freed_kv_slots=freed_slots or 0)
 
@@ -52,11 +52,11 @@ class InferenceService:
     @asynccontextmanager
     async def _call(self, request: pb.GenerateRequest, context: Context, stream: bool) -> AsyncIterator[Call]:
         method = f"{NAME}/GenerateStream" if stream else f"{NAME}/Generate"
-        async with self._calls.answer(method, context) as (record, headers):
+        async with self._middleware.answer(method, context) as (caller, headers, record):
             record.generates = True
             query = read_query(request)
             query.request_id = query.request_id or headers.get(ID_HEADER, "")
-            async with self._generator.generate(query, stream, record) as call:
+            async with self._generator.generate(caller, query, stream, record) as call:
                 if call.request is not None:  # Any earlier, a header would keep a proxy from retrying.
                     await context.send_initial_metadata(((ID_HEADER, call.id),))
                 yield call

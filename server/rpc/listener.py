@@ -13,9 +13,9 @@ from .. import limits
 from ..errors import StartupError
 from ..generation.generator import Generator, State
 from ..security import Security, Tls, read_pem
-from .calls import Calls
 from .inference import NAME as _INFERENCE
 from .inference import InferenceService
+from .middleware import Middleware
 from .tokenizer import NAME as _TOKENIZER
 from .tokenizer import TokenizerService
 
@@ -46,10 +46,10 @@ class Listener:
         self._server = grpc.aio.server(options=_OPTIONS)
         self._health = health.aio.HealthServicer()
         self._publishing: set[asyncio.Task[None]] = set()
-        calls = Calls(generator, security)
+        middleware = Middleware(generator, security)
         # Any, because the stubs' base classes allow a streaming handler only to yield, which is slower.
-        inference: Any = InferenceService(generator, calls)
-        tokenizer: Any = TokenizerService(generator, calls)
+        inference: Any = InferenceService(generator, middleware)
+        tokenizer: Any = TokenizerService(generator, middleware)
         inference_pb2_grpc.add_InferenceServiceServicer_to_server(inference, self._server)
         tokenizer_pb2_grpc.add_TokenizerServiceServicer_to_server(tokenizer, self._server)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)

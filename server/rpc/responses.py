@@ -7,7 +7,7 @@ from google.protobuf.duration_pb2 import Duration
 from slotline.v1 import inference_pb2 as pb
 
 from ..generation.delta import Delta, Finish, TokenLogprob
-from ..generation.generator import Generator
+from ..generation.generator import Generator, State
 
 _VERSION = version("slotline")
 
@@ -70,7 +70,8 @@ def write_health(generator: Generator) -> pb.HealthResponse:
         model.has_chat_template = generator.model.chat_template is not None
     return pb.HealthResponse(
         state=pb.ServerState.Value(f"SERVER_STATE_{generator.state.name}"),
-        detail=generator.detail,
+        # Health needs no key, and the error that stopped the engine may quote any caller's request.
+        detail="the server's log has the cause" if generator.state is State.FAILED else generator.detail,
         model=model,
         load=pb.Load(
             running_requests=load.running,

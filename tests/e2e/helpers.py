@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import grpc
 import pytest
+from slotline.server.security import EVERYONE
 
 from tests.serving import PATIENCE, wait_until
 
@@ -28,7 +29,7 @@ def refused(code, *phrases):
 
 
 def live_call(server, request_id):
-    return server.server.generator._by_id.get(request_id)
+    return server.server.generator._by_id.get((EVERYONE, request_id))
 
 
 class Steps:

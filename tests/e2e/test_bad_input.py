@@ -8,7 +8,7 @@ from grpc_status import rpc_status
 from slotline.v1 import inference_pb2 as pb
 from slotline.v1 import tokenizer_pb2
 
-from tests.e2e.helpers import ENDLESS, refused
+from tests.e2e.helpers import ENDLESS, live_call, refused
 from tests.serving import joined, serve
 
 HELLO = {"prompt": "Hello"}
@@ -99,7 +99,7 @@ def test_health_answers_while_a_long_prompt_is_tokenized(tiny):
     answers = 0
     while not call.done():
         tiny.health()
-        answers += "long" in tiny.server.generator._by_id
+        answers += live_call(tiny, "long") is not None
     assert call.code().name == "INVALID_ARGUMENT"
     assert answers > 3
 

@@ -13,7 +13,7 @@ from slotline.server.text.constraints.matcher import Matcher
 from slotline.v1 import inference_pb2 as pb
 
 from tests import folders
-from tests.e2e.helpers import ENDLESS, Steps, refused
+from tests.e2e.helpers import ENDLESS, Steps, live_call, refused
 from tests.schemas import SCHEMAS
 from tests.serving import PATIENCE, joined, serve, wait_until
 
@@ -143,7 +143,7 @@ def test_an_aborted_answer_leaves_no_mask_behind(small):
         call = ask(small, "submit", request_id="job", constraint={"regex": "[0-9]{999}"})
         steps.wait_until_held()
         aborting = small.inference.Abort.future(pb.AbortRequest(request_id="job"))
-        wait_until(lambda: small.server.generator._by_id["job"].aborting)
+        wait_until(lambda: live_call(small, "job").aborting)
     assert aborting.result().aborted
     assert call.result().finish_reason == pb.FINISH_REASON_ABORTED
     assert call.result().text.isdigit()
@@ -248,7 +248,7 @@ def test_slow_grammars_hold_up_nothing_and_can_be_aborted(small):
         try:
             calls = [ask(small, "submit", request_id=n, constraint={"regex": f"slow {n}"}) for n in "abc"]
             assert started.acquire(timeout=PATIENCE) and started.acquire(timeout=PATIENCE)
-            wait_until(lambda: "a" in small.server.generator._by_id)
+            wait_until(lambda: live_call(small, "a"))
             assert ask(small, constraint=known).text == "known"
             assert small.abort("a").aborted
             assert calls[0].result().finish_reason == pb.FINISH_REASON_ABORTED

@@ -75,7 +75,7 @@ def test_a_step_that_raises_fails_its_own_calls_and_the_server_goes_on(bare, ste
     queued = bare.enqueue(**request)
     steps.error = RuntimeError("out of luck")
     steps.resume()
-    with refused("INTERNAL", "out of luck"):
+    with refused("INTERNAL", "its log has the cause"):
         list(victim)
     assert next(queued).token_ids == expected
     assert all(probes(bare))

@@ -8,8 +8,8 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from slotline.client import Client
 from slotline.server.app.settings import Settings
-from slotline.server.errors import StartupError
-from slotline.server.security import Security, read_keys
+from slotline.server.errors import CallError, StartupError
+from slotline.server.security import Caller, Security, read_keys
 from slotline.v1 import inference_pb2 as pb
 
 from tests.certificates import Authority
@@ -108,9 +108,13 @@ def test_keys_guard_everything_but_health(tiny_folder, tmp_path):
 
 
 def test_the_forms_of_an_authorization_header():
-    admits = Security(keys=["key"]).admits
-    assert all(map(admits, ("Bearer key", "bearer  key ")))
-    assert not any(map(admits, ("", "key", "Bearer", "Bearer ", "Basic key", "Bearer kéy", "Bearer \udcff")))
+    caller = Caller.named("shop")
+    identify = Security(keys={"key": caller}).identify
+    for value in ("Bearer key", "bearer  key "):
+        assert identify([("authorization", value)]) == caller
+    for value in ("", "key", "Bearer", "Bearer ", "Basic key", "Bearer kéy", "Bearer \udcff"):
+        with pytest.raises(CallError, match="Bearer KEY"):
+            identify([("authorization", value)])
 
 
 @pytest.mark.parametrize(
@@ -119,6 +123,10 @@ def test_the_forms_of_an_authorization_header():
         (b"\n# none yet\n", "holds no key"),
         ("hunter2\n".encode("utf-16"), "Line 1 .* UTF-8"),
         (b"good\nhunter2 # for the shop\n", "Line 2 .* no spaces"),
+        (b"hunter2 nme=shop\n", "Line 1 .* name=NAME"),
+        (b"hunter2 name=\n", "Line 1 .* name=NAME"),
+        (b" name=hunter2\n", "Line 1 .* name=NAME"),  # as a script writes it when the key's variable is unset
+        (b"hunter2 name=shop\nhunter2\n", "Line 2 .* another name"),
     ],
 )
 def test_a_bad_key_file_is_refused_without_quoting_it(tmp_path, content, phrase):

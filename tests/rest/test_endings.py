@@ -75,7 +75,7 @@ def test_a_failed_step_is_a_500_or_a_streams_last_event(web, steps):
     web.grpc.wait_until_idle()
     steps.error = RuntimeError("broken")
     stream = web.openai.chat.completions.create(model=MODEL, messages=HELLO, n=2, max_tokens=4, stream=True)
-    with pytest.raises(openai.APIError, match="generation failed"):
+    with pytest.raises(openai.APIError, match="its log has the cause"):
         list(stream)
 
 

@@ -124,7 +124,7 @@ class GenerateRequest(_message.Message):
     priority: _builtins.int
     """Strict: higher starts sooner and is preempted later. Default 0."""
     cache_salt: _builtins.str
-    """Cached prefixes are shared only between requests with an equal salt. Up to 256 bytes."""
+    """Cached prefixes are shared only between one caller's requests with an equal salt. Up to 256 bytes."""
     add_special_tokens: _builtins.bool
     """Whether the tokenizer adds its special tokens, such as BOS, to `prompt`. Default true."""
     @_builtins.property
@@ -862,7 +862,7 @@ class AbortResponse(_message.Message):
     ABORTED_FIELD_NUMBER: _builtins.int
     FREED_KV_SLOTS_FIELD_NUMBER: _builtins.int
     aborted: _builtins.bool
-    """False if the id was not live."""
+    """False if this caller had no live request with the id."""
     freed_kv_slots: _builtins.int
     """The request's slots that no other live request shares."""
     def __init__(
@@ -917,7 +917,7 @@ class HealthResponse(_message.Message):
     state: Global___ServerState.ValueType
     """Whether it takes requests."""
     detail: _builtins.str
-    """For people: what is loading, or why the server failed."""
+    """For people: what the server is doing, unless it is serving."""
     version: _builtins.str
     """Slotline's version."""
     @_builtins.property

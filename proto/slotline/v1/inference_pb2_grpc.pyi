@@ -32,6 +32,9 @@ class InferenceServiceStub:
     Every call ends, with one finish reason or one status. Requests do not affect each other beyond
     floating-point rounding. Statuses name the field, the limit and the remedy, and carry google.rpc
     details. A message may be up to 16 MiB.
+
+    A request belongs to a caller, whom the server knows by its key or by a header from a mesh.
+    Callers share no cached prefix and no request id.
     """
 
     @_typing.overload
@@ -48,7 +51,7 @@ class InferenceServiceStub:
     INVALID_ARGUMENT: a bad field, a prompt of no tokens, or prompt + max_new_tokens over the
       context length; a constraint that does not compile; tools that the template cannot take.
     NOT_FOUND: `model` is not served here.
-    ALREADY_EXISTS: `request_id` is live. The first request is unharmed.
+    ALREADY_EXISTS: this caller's `request_id` is live. The first request is unharmed.
     FAILED_PRECONDITION: `chat` without a chat template, or text or a constraint without a
       tokenizer.
     RESOURCE_EXHAUSTED: the queue is full; `grpc-retry-pushback-ms` says when to retry.
@@ -84,6 +87,9 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
     Every call ends, with one finish reason or one status. Requests do not affect each other beyond
     floating-point rounding. Statuses name the field, the limit and the remedy, and carry google.rpc
     details. A message may be up to 16 MiB.
+
+    A request belongs to a caller, whom the server knows by its key or by a header from a mesh.
+    Callers share no cached prefix and no request id.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -97,7 +103,7 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
     INVALID_ARGUMENT: a bad field, a prompt of no tokens, or prompt + max_new_tokens over the
       context length; a constraint that does not compile; tools that the template cannot take.
     NOT_FOUND: `model` is not served here.
-    ALREADY_EXISTS: `request_id` is live. The first request is unharmed.
+    ALREADY_EXISTS: this caller's `request_id` is live. The first request is unharmed.
     FAILED_PRECONDITION: `chat` without a chat template, or text or a constraint without a
       tokenizer.
     RESOURCE_EXHAUSTED: the queue is full; `grpc-retry-pushback-ms` says when to retry.
@@ -132,6 +138,9 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
     Every call ends, with one finish reason or one status. Requests do not affect each other beyond
     floating-point rounding. Statuses name the field, the limit and the remedy, and carry google.rpc
     details. A message may be up to 16 MiB.
+
+    A request belongs to a caller, whom the server knows by its key or by a header from a mesh.
+    Callers share no cached prefix and no request id.
     """
 
     @_abc_1.abstractmethod
@@ -149,7 +158,7 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
         INVALID_ARGUMENT: a bad field, a prompt of no tokens, or prompt + max_new_tokens over the
           context length; a constraint that does not compile; tools that the template cannot take.
         NOT_FOUND: `model` is not served here.
-        ALREADY_EXISTS: `request_id` is live. The first request is unharmed.
+        ALREADY_EXISTS: this caller's `request_id` is live. The first request is unharmed.
         FAILED_PRECONDITION: `chat` without a chat template, or text or a constraint without a
           tokenizer.
         RESOURCE_EXHAUSTED: the queue is full; `grpc-retry-pushback-ms` says when to retry.

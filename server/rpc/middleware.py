@@ -1,15 +1,16 @@
-"""What every call goes through: its key is checked, it is observed, and its error becomes a status."""
+"""What every call goes through: its caller is identified, it is observed, and its error becomes a status."""
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from typing import NamedTuple
 
 import grpc
 
-from ..errors import CallError, server_fault, unauthenticated
+from ..errors import CallError, server_fault
 from ..generation.generator import Generator
-from ..security import Security
+from ..security import Caller, Security
 from ..telemetry.record import Record
 from . import load_reports, statuses
 from .statuses import Context
@@ -21,22 +22,28 @@ _DEADLINE_SLACK_SECONDS = 0.05
 _REPLICA_FAULTS = ("RESOURCE_EXHAUSTED", "UNAVAILABLE", "INTERNAL")
 
 
-class Calls:
+class Envelope(NamedTuple):
+    """What a handler is given beside its request."""
+
+    caller: Caller
+    headers: dict[str, str]
+    record: Record
+
+
+class Middleware:
     def __init__(self, generator: Generator, security: Security) -> None:
         self._telemetry = generator.telemetry
         self._security = security
         self._load_reports = load_reports.LoadReports(generator)
 
     @asynccontextmanager
-    async def answer(self, method: str, context: Context) -> AsyncIterator[tuple[Record, Mapping[str, str]]]:
-        """Gives the call's record and its metadata."""
-        headers = {key: value for key, value in context.invocation_metadata() or () if isinstance(value, str)}
-        error = None
+    async def answer(self, method: str, context: Context) -> AsyncIterator[Envelope]:
+        pairs = [(key, value) for key, value in context.invocation_metadata() or () if isinstance(value, str)]
+        headers, error = dict(pairs), None
         with self._telemetry.observe(method, headers) as record:
             try:
-                if not self._security.admits(headers.get("authorization", "")):
-                    raise unauthenticated()
-                yield record, headers
+                self._security.check_origin(headers.get("origin"))  # A gRPC-Web proxy passes it on.
+                yield Envelope(self._security.identify(pairs), headers, record)
             except CallError as refusal:
                 error = refusal
             except asyncio.CancelledError:
