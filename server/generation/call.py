@@ -5,6 +5,7 @@ import logging
 import sys
 import time
 from collections.abc import Callable
+from enum import Enum, auto
 
 from ..engine.request import Ending, Outcome, Request, Score
 from ..errors import CallError, Code, quote, server_fault
@@ -21,6 +22,29 @@ log = logging.getLogger(__name__)
 
 # How far a stream's reader may fall behind, in tokens. Each logprob that comes with one counts as another.
 STREAM_BUFFER = 65_536
+
+
+class _Cut(Enum):
+    """Why a call has asked for its own end. The engine runs ahead, so tokens still come, and one of them
+    may replace the reason with a later one of this list."""
+
+    CALLER = auto()  # it sent Abort, or left
+    OVERFLOW = auto()  # its reader fell too far behind
+    STOP_STRING = auto()  # the tokens that follow are dropped
+
+
+class _Delivery(Enum):
+    """A stream goes round the first three, once for each message. An ended call's reader waits for none."""
+
+    WAITING = auto()  # for its first token, or for its turn in the pacer
+    DUE = auto()  # its reader may take what is new
+    CAUGHT_UP = auto()  # the next token queues it in the pacer
+    FINISHED = auto()  # its reader has had the last delta
+
+
+# Reading a member from its class would double the time that a token takes.
+_STOP_STRING = _Cut.STOP_STRING
+_WAITING, _DUE, _CAUGHT_UP, _FINISHED = _Delivery
 
 
 class Call:
@@ -41,7 +65,6 @@ class Call:
         # Resolves to the number of slots that it freed, once it holds none.
         self.ended: asyncio.Future[int] = self._loop.create_future()
         self.reason: FinishReason | None = None  # once it has ended, unless with an error
-        self.aborting = False
         self.aborted_at: float | None = None  # its age when its caller aborted it, or left
         self._arrived = time.monotonic()
         self._submitted_at: float | None = None
@@ -49,13 +72,10 @@ class Call:
         self._pacer = pacer
         self._abort = abort
         self._error: CallError | None = None
-        self._stopped = False  # by a stop string, while the engine runs ahead
-        self._overflowed = False
+        self._cut: _Cut | None = None
+        self._delivery = _WAITING
         self._mark = 1  # the next count of tokens that needs a look: the first, then one too many unread
-        self._needs_turn = False  # whether the next token must queue it in the pacer
-        self._due = False
         self._reader: asyncio.Future[None] | None = None
-        self._finished = False
 
     def begin(self, query: Query, request: Request, model: ServedModel) -> None:
         self.request = request
@@ -64,12 +84,20 @@ class Call:
         self._transcript = Transcript(query, request, model)
         self._eos_ids = frozenset() if query.ignore_eos else model.eos_ids
 
+    @property
+    def aborting(self) -> bool:
+        return self._cut is not None
+
     def abort(self) -> None:
         """Asks for its end, which `ended` confirms."""
-        if self.aborting or self.ended.done():
+        if not self.aborting and not self.ended.done():
+            self._cut_short(_Cut.CALLER)
+
+    def _cut_short(self, cut: _Cut) -> None:
+        asked, self._cut = self.aborting, cut
+        if asked or self.ended.done():
             return
-        self.aborting = True
-        if not self._stopped:
+        if cut is not _STOP_STRING:
             self.aborted_at = self._age()
         if self.request is None:
             self.end(Ending(Outcome.ABORTED, freed_slots=0))
@@ -92,25 +120,23 @@ class Call:
 
     def add_token(self, token: int) -> None:
         """This runs for every token of every call: keep the common case to a few lines."""
-        if self._stopped:
+        if self._cut is _STOP_STRING:
             return
         transcript = self._transcript
         transcript.ids.append(token)
-        if self._needs_turn:
+        if self._delivery is _CAUGHT_UP:
             assert self._pacer is not None
-            self._needs_turn = False
+            self._delivery = _WAITING
             self._pacer.queue.append(self._wake)
         elif len(transcript.ids) >= self._mark:
             self._reach_mark()
         if transcript.stops is not None and transcript.scan(token):
-            self._stopped = True
-            self.abort()
+            self._cut_short(_STOP_STRING)
 
     def _reach_mark(self) -> None:
         assert self.request is not None
         if self.timing.first_token is not None:
-            self._overflowed = True
-            self.abort()
+            self._cut_short(_Cut.OVERFLOW)
             return
         self.timing.first_token = self._age()
         if self._pacer is None:
@@ -125,7 +151,7 @@ class Call:
 
     def end(self, ending: Ending) -> None:
         ids = self._transcript.ids if self.request else []
-        if self._stopped:
+        if self._cut is _STOP_STRING:
             self.reason = FinishReason.STOP
         elif self.request and ids and ids[-1] in self.request.stop_ids:
             self.reason = FinishReason.EOS if ids[-1] in self._eos_ids else FinishReason.STOP
@@ -134,7 +160,7 @@ class Call:
             if self._error is None:  # A step's error is its whole batch's, and may quote another caller.
                 log.error("Request %s failed: %s", quote(self.id), ending.error)
                 self._error = server_fault()
-        elif ending.outcome is Outcome.ABORTED and self._overflowed:
+        elif ending.outcome is Outcome.ABORTED and self._cut is _Cut.OVERFLOW:
             problem = f"the reader fell behind by more than the stream's buffer of {STREAM_BUFFER} tokens"
             self._error = CallError(Code.RESOURCE_EXHAUSTED, f"{problem} and logprobs: read faster")
         else:
@@ -158,10 +184,11 @@ class Call:
         return self
 
     async def __anext__(self) -> Delta:
-        if self._finished:
+        if self._delivery is _FINISHED:
             raise StopAsyncIteration
-        while not self.ended.done() and not (self._due and self._transcript.has_news):
-            self._due = False
+        while not self.ended.done() and not (self._delivery is _DUE and self._transcript.has_news):
+            if self._delivery is _DUE:
+                self._delivery = _WAITING
             self._reader = self._loop.create_future()
             await self._reader
         if self._error is not None:
@@ -173,11 +200,10 @@ class Call:
         if self.request and self._transcript.has_news:
             await asyncio.sleep(0)  # A backlog of logprobs: let other calls have a turn.
         elif ended:
-            self._finished = True
+            self._delivery = _FINISHED
             delta.finish = self._finish()
         else:
-            self._due = False
-            self._needs_turn = True
+            self._delivery = _CAUGHT_UP
         return delta
 
     def _finish(self) -> Finish:
@@ -191,12 +217,13 @@ class Call:
 
     def summary(self, query: Query) -> Generation | None:
         """For telemetry, once its transport leaves. None if it was refused or left before it was queued."""
-        if self.request is None and not self._finished:
+        finished = self._delivery is _FINISHED
+        if self.request is None and not finished:
             return None
         return Generation(
             request_id=self.id,
             operation="chat" if isinstance(query.input, Chat) else "text_completion",
-            finish_reason=self.reason.name.lower() if self.reason and self._finished else "",
+            finish_reason=self.reason.name.lower() if self.reason and finished else "",
             error=self._error.code.name if self._error else "",
             arrived=self._arrived,
             submitted=self._submitted_at,
@@ -213,7 +240,8 @@ class Call:
         )
 
     def _wake(self) -> None:
-        self._due = True
+        if self._delivery is _WAITING:  # Its turn in the pacer may come after its end.
+            self._delivery = _DUE
         if self._reader is not None and not self._reader.done():
             self._reader.set_result(None)
 
