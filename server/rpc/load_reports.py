@@ -1,8 +1,11 @@
 """ORCA load reports, from which a balancer weighs a replica as calls per second over utilization."""
 
 import math
-import struct
 import time
+from collections.abc import Callable
+
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf.message import Message
 
 from ..generation.generator import Generator
 
@@ -10,8 +13,27 @@ TRAILER = "endpoint-load-metrics-bin"
 _MEMORY_SECONDS = 10.0
 _LEAST = 1e-6  # balancers ignore a report whose rate or utilization is zero
 
-# Field numbers in xds.data.orca.v3.OrcaLoadReport, which is too small a message to bring its package for.
-_CPU_UTILIZATION, _MEM_UTILIZATION, _RPS_FRACTIONAL, _EPS, _APPLICATION_UTILIZATION = 1, 2, 6, 7, 9
+# The numbers of the fields that we set in xds.data.orca.v3.OrcaLoadReport. All are doubles.
+_FIELDS = {
+    "cpu_utilization": 1,
+    "mem_utilization": 2,
+    "rps_fractional": 6,
+    "eps": 7,
+    "application_utilization": 9,
+}
+
+
+def _report_class() -> Callable[..., Message]:
+    """xds-protos has this class, but installing it overwrites files of opentelemetry-proto and
+    googleapis-common-protos with its own versions."""
+    file = descriptor_pb2.FileDescriptorProto(name="orca_load_report.proto")
+    message = file.message_type.add(name="OrcaLoadReport")
+    for name, number in _FIELDS.items():
+        message.field.add(name=name, number=number, type=descriptor_pb2.FieldDescriptorProto.TYPE_DOUBLE)
+    return message_factory.GetMessages([file], descriptor_pool.DescriptorPool())[message.name]
+
+
+_OrcaLoadReport = _report_class()
 
 
 class LoadReports:
@@ -33,16 +55,10 @@ class LoadReports:
         self._updated, self._work = now, work
 
         utilization = max(self._utilization, _LEAST)
-        return b"".join(
-            (
-                _double(_CPU_UTILIZATION, min(utilization, 1)),  # all that older balancers read
-                _double(_MEM_UTILIZATION, (load.total_slots - load.free_slots) / max(1, load.total_slots)),
-                _double(_RPS_FRACTIONAL, max(self._calls, _LEAST)),
-                _double(_EPS, self._errors),
-                _double(_APPLICATION_UTILIZATION, utilization),
-            )
-        )
-
-
-def _double(field: int, value: float) -> bytes:
-    return struct.pack("<Bd", field << 3 | 1, value)  # wire type 1 is 64 bits
+        return _OrcaLoadReport(
+            cpu_utilization=min(utilization, 1),  # all that older balancers read
+            mem_utilization=(load.total_slots - load.free_slots) / max(1, load.total_slots),
+            rps_fractional=max(self._calls, _LEAST),
+            eps=self._errors,
+            application_utilization=utilization,
+        ).SerializeToString()
