@@ -20,7 +20,7 @@ class Fp8Format:
 
     def spread(self, name: str, scales: Tensor, shape: torch.Size) -> "Scales":
         """A weight [N, K] has one scale, one for each row, or one for each block."""
-        table = scales.float().reshape(-1, 1) if scales.ndim < 2 else scales.float()
+        table = _values(name, scales.reshape(-1, 1) if scales.ndim < 2 else scales)
         steps = [
             size if count == 1 else 1 if count == size else step
             for size, count, step in zip(shape, table.shape, self.block, strict=False)
@@ -39,6 +39,14 @@ class Fp8Format:
 class Scales:
     by_row: Tensor  # [N, blocks]
     blocks: Tensor  # [K]: each column's block
+
+
+def _values(name: str, scales: Tensor) -> Tensor:
+    if scales.dtype == torch.uint8:  # UE8M0, which is only an exponent: 2 ** (byte - 127)
+        return scales.view(torch.float8_e8m0fnu).float()
+    if not scales.is_floating_point():
+        raise StartupError(f"The scales of {name} are {scales.dtype}. Use an unquantized checkpoint.")
+    return scales.float()
 
 
 def fp8_format(source: str, settings: dict[str, Any]) -> Fp8Format | None:

@@ -20,8 +20,13 @@ class TensorFiles:
         self._open_path: Path | None = None
         self._read: Callable[[str], Tensor] | None = None
         self.paths: dict[str, Path] = {}  # each tensor's file
-        for path in [files.path(name) for name in _shard_names(files)]:
-            self.paths |= dict.fromkeys(self._open(path), path)
+        names, index = _shard_names(files)
+        for name, path in [(name, files.path(name)) for name in names]:
+            for tensor in self._open(path):
+                if (
+                    tensor not in self.paths or index.get(tensor) == name
+                ):  # Of two copies, the index names one.
+                    self.paths[tensor] = path
 
     def read(self, name: str) -> Tensor:
         """The result may map the file, so copy it."""
@@ -53,16 +58,31 @@ class TensorFiles:
         return list(names)
 
 
-def _shard_names(files: Files) -> list[str]:
-    for name in _FORMATS:
-        if files.has(name):
-            return [name]
-        if files.has(index := f"{name}.index.json"):
-            shards = files.json(index).get("weight_map")
-            if not isinstance(shards, dict) or not all(isinstance(shard, str) for shard in shards.values()):
-                raise StartupError(f"{index} in {files.folder} has no weight_map from tensors to files.")
-            return sorted(set(shards.values()))
+def _shard_names(files: Files) -> tuple[list[str], dict[str, str]]:
+    """The files of the weights, and each tensor's file where an index says."""
+    for whole in _FORMATS:
+        index = _index(files, f"{whole}.index.json")
+        shards = sorted(set(index.values()))
+        # Saving in one form leaves the other form's file behind. An index without its shards is harmless.
+        if files.has(whole) and whole not in shards and any(map(files.has, shards)):
+            raise StartupError(
+                f"{files.folder} has both {whole} and {whole}.index.json with its shards, which may be from "
+                "different saves. Serve a folder that has only the one that you want."
+            )
+        if files.has(whole) and whole not in shards:
+            return [whole], {}
+        if shards:
+            return shards, index
     raise StartupError(
         f"{files.folder} has no weights: looked for {' and '.join(_FORMATS)}, whole or with an index. "
         f"{files.remedy} A benchmark can do without, with --random-weights."
     )
+
+
+def _index(files: Files, name: str) -> dict[str, str]:
+    if not files.has(name):
+        return {}
+    index = files.json(name).get("weight_map")
+    if not isinstance(index, dict) or not all(isinstance(shard, str) for shard in index.values()):
+        raise StartupError(f"{name} in {files.folder} has no weight_map from tensors to files.")
+    return index

@@ -30,6 +30,7 @@ FORMATS = {
     "fbgemm": ({"quant_method": "fbgemm_fp8"}, (1, WHOLE), "_scale", F32),
     "compressed": (compressed(strategy="channel", block_structure=None), (1, WHOLE), "_scale", BF16),
     "blocks": ({"quant_method": "fp8", "weight_block_size": [128, 128]}, (128, 128), "_scale_inv", BF16),
+    "exponents": ({"quant_method": "fp8", "scale_fmt": "ue8m0"}, (128, 128), "_scale_inv", torch.uint8),
     "compressed blocks": (compressed(block_structure=[64, 32]), (64, 32), "_scale", BF16),
 }
 
@@ -41,12 +42,17 @@ def save(kind, folder, then=dict):
     for name, weight in oracle.state_dict().items():
         if name.endswith("_proj.weight"):
             blocks = [band.split(columns, dim=1) for band in weight.split(rows)]
-            scales = torch.tensor([[b.abs().max() / 440 for b in band] for band in blocks]).to(scale_dtype)
+            scales = torch.tensor([[b.abs().max() / 440 for b in band] for band in blocks])
+            if scale_dtype == torch.uint8:
+                stored = (scales.log2().ceil() + 127).to(scale_dtype)
+                scales = 2.0 ** (stored.float() - 127)
+            else:
+                stored = scales = scales.to(scale_dtype)
             saved[name] = torch.empty_like(weight, dtype=FP8)
             for band, band_scales, values in zip(blocks, scales, saved[name].split(rows), strict=True):
                 for block, scale, into in zip(band, band_scales, values.split(columns, dim=1), strict=True):
                     block.copy_(into.copy_(block / scale).float() * scale)
-            saved[name + suffix] = scales.squeeze() if rows == WHOLE else scales
+            saved[name + suffix] = stored.squeeze() if rows == WHOLE else stored
             saved[name.replace("weight", "input_scale")] = torch.tensor(0.1)
     saved["model.layers.0.self_attn.k_scale"] = torch.tensor(0.1)
     rewritten("llama", folder, lambda tensors: then(tensors | saved), quantization_config=config)
@@ -83,6 +89,7 @@ def test_blocks_become_rows(quantize, error, tmp_path):
     ("then", "message"),
     [
         (without(f"{Q_PROJ}_scale"), "q_proj.weight is torch.float8_e4m3fn"),
+        (lambda tensors: tensors | {f"{Q_PROJ}_scale": torch.tensor(127)}, "scales of .* are torch.int64"),
         (lambda tensors: tensors | {f"{Q_PROJ}_scale": torch.ones(7, 7)}, r"its scales are \[7, 7\]"),
     ],
 )
