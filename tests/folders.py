@@ -18,6 +18,11 @@ def write_json(path, content):
     path.write_text(json.dumps(content))
 
 
+def edit_json(path, drop=(), **changes):
+    content = json.loads(path.read_text(encoding="utf-8"))
+    write_json(path, {key: value for key, value in content.items() if key not in drop} | changes)
+
+
 def save_config(folder, vocab_size=SMOL_VOCAB, **settings):
     """Enough to serve with --random-weights."""
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -106,13 +111,14 @@ import base64
 import tiktoken
 from transformers import PreTrainedTokenizer
 
-class Own(PreTrainedTokenizer):
+class QWenTokenizer(PreTrainedTokenizer):
     vocab_files_names = {"vocab_file": "own.tiktoken"}
 
     def __init__(self, vocab_file, **kwargs):
         with open(vocab_file) as lines:
             self.ranks = {base64.b64decode(token): int(rank) for token, rank in map(str.split, lines)}
-        self.special_tokens = {"<s>": len(self.ranks), "</s>": len(self.ranks) + 1}
+        special = ["<s>", "</s>", "<|im_start|>", "<|im_end|>"]
+        self.special_tokens = {name: i for i, name in enumerate(special, len(self.ranks))}
         self.names = {i: token for token, i in (self.ranks | self.special_tokens).items()}
         self.encoding = tiktoken.Encoding(
             "own", pat_str=r" ?\\S+|\\s", mergeable_ranks=self.ranks, special_tokens=self.special_tokens
@@ -142,13 +148,43 @@ class Own(PreTrainedTokenizer):
         return self.encoding.decode([i for i in token_ids if i < len(self.ranks) or not skip_special_tokens])
 """
 
-_OWN_CLASS = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["tokenization_own.Own", None]}}
+_ROLES_CODE = """
+class Roles(Own):
+    roles = ["<|system|>", "<|user|>", "<|assistant|>", "<|observation|>"]
+    vocab_size = property(lambda self: len(self.pieces) + len(self.roles))
+
+    def get_vocab(self):
+        return {self._convert_id_to_token(i): i for i in range(self.vocab_size)}
+
+    def _convert_token_to_id(self, token):
+        if token in self.roles:
+            return len(self.pieces) + self.roles.index(token)
+        return self.pieces.piece_to_id(token)
+
+    def _convert_id_to_token(self, index):
+        extra = index - len(self.pieces)
+        return self.roles[extra] if extra >= 0 else self.pieces.id_to_piece(index)
+
+    def _pad(self, inputs, max_length, padding_strategy, pad_to_multiple_of, return_attention_mask):
+        return inputs
+"""
+_SPECIAL_PIECES = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+
+
+def _own_class(name):
+    return {"tokenizer_class": name, "auto_map": {"AutoTokenizer": [f"tokenization_own.{name}", None]}}
 
 
 def add_python_pieces(folder):
     """A checkpoint's own code around SentencePiece, of the kind that Baichuan and ChatGLM have."""
     (folder / "tokenization_own.py").write_text(_PIECES_CODE)
-    return add_sentencepiece(folder, bos_token="<s>", eos_token="</s>", unk_token="<unk>", **_OWN_CLASS)
+    return add_sentencepiece(folder, **_SPECIAL_PIECES, **_own_class("Own"))
+
+
+def add_python_roles(folder):
+    """As ChatGLM 3's: only the code knows of the four roles' tokens, which follow the 330 pieces."""
+    (folder / "tokenization_own.py").write_text(_PIECES_CODE + _ROLES_CODE)
+    return add_sentencepiece(folder, **_SPECIAL_PIECES, **_own_class("Roles"))
 
 
 def add_python_bytes(folder):
@@ -157,4 +193,4 @@ def add_python_bytes(folder):
     tokens = [bytes([byte]) for byte in range(256)] + [b"\xf0\x9f", b" \xf0\x9f", b"is", b" is"]
     lines = [f"{base64.b64encode(token).decode()} {rank}\n" for rank, token in enumerate(tokens)]
     (folder / "own.tiktoken").write_text("".join(lines))
-    write_json(folder / "tokenizer_config.json", _OWN_CLASS)
+    write_json(folder / "tokenizer_config.json", _own_class("QWenTokenizer"))

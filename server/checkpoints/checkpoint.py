@@ -1,26 +1,27 @@
 """A model's settings, read and checked before any of its weights."""
 
-import copy
+import logging
 from dataclasses import dataclass
 from typing import Any
 
-from transformers import CONFIG_MAPPING, PreTrainedConfig
+from transformers import PreTrainedConfig
 
 from ..errors import StartupError
-from ..models.families import FAMILIES
+from ..models.families import FAMILIES, quirks_of
 from ..models.spec import DecoderSpec, EncoderDecoderSpec
 from ..models.tensor_names import TensorNames
 from .files import Files
 from .fp8 import Fp8Format, fp8_format
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class Checkpoint:
     source: str
-    revision: str | None
     config: PreTrainedConfig
-    generation_config: dict[str, Any]
-    eos_ids: frozenset[int]
+    generation_config: dict[str, Any]  # generation_config.json, or else all of config.json
+    eos_ids: frozenset[int]  # those that the configs name; the tokenizer may know more
     spec: DecoderSpec | EncoderDecoderSpec
     tensor_names: TensorNames
     fp8: Fp8Format | None
@@ -38,9 +39,9 @@ class Checkpoint:
         _refuse_unsupported(name_or_folder, settings)
         fp8 = fp8_format(name_or_folder, settings)
         family = FAMILIES[settings["model_type"]]
-        generation = files.json("generation_config.json") if files.has("generation_config.json") else {}
+        generation = _generation_config(files, settings)
         try:
-            config = _parse(settings)
+            config = quirks_of(settings["model_type"]).parse_config(settings)
             text = config.get_text_config() if hasattr(config, "text_config") else config
             spec, tensor_names = family.spec(text), family.tensor_names(text)
         except StartupError:
@@ -48,10 +49,13 @@ class Checkpoint:
         except Exception as error:  # transformers' validators raise several kinds
             raise StartupError(f"The config.json of {name_or_folder} is not valid: {error}") from error
         eos_ids = _eos_ids(generation, settings, vars(text))
-        return cls(name_or_folder, revision, config, generation, eos_ids, spec, tensor_names, fp8, files)
-
-    def has_file(self, name: str) -> bool:
-        return self.files.has(name)
+        if files.has("adapter_config.json"):
+            log.warning(
+                "%s holds an adapter, which is not applied: only the full weights beside it are served. "
+                "To serve the fine-tune, merge the adapter into them.",
+                name_or_folder,
+            )
+        return cls(name_or_folder, config, generation, eos_ids, spec, tensor_names, fp8, files)
 
 
 def _refuse_unsupported(source: str, settings: dict[str, Any]) -> None:
@@ -59,24 +63,14 @@ def _refuse_unsupported(source: str, settings: dict[str, Any]) -> None:
     supported = f"Supported model types: {', '.join(sorted(FAMILIES))}."
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         raise StartupError(f"{source} has the model_type {model_type!r}, which is not supported. {supported}")
-    if model_type == "chatglm" and "padded_vocab_size" not in settings:
-        raise StartupError(
-            f"{source} is a first-generation ChatGLM, which is not supported: use ChatGLM 2 or 3. {supported}"
-        )
 
 
-def _parse(settings: dict[str, Any]) -> PreTrainedConfig:
-    """A type that transformers has no class for gets a plain config: a checkpoint's own code never runs."""
-    model_type = settings["model_type"]
-    # The mapping is lazy, and its `get` finds nothing.
-    kind = CONFIG_MAPPING[model_type] if model_type in CONFIG_MAPPING else PreTrainedConfig  # noqa: SIM401
-    arguments = copy.deepcopy(settings)
-    if model_type == "phi3" and (scaling := arguments.get("rope_scaling")) and scaling.get("type") == "su":
-        scaling["type"] = "longrope"  # transformers 5.17 fails on the name in Phi-3's first releases
-    config: PreTrainedConfig = kind(**arguments)
-    if "tie_word_embeddings" in settings:  # T5's class overwrites it, which would hide a missing head
-        config.tie_word_embeddings = settings["tie_word_embeddings"]
-    return config
+def _generation_config(files: Files, settings: dict[str, Any]) -> dict[str, Any]:
+    if files.has("generation_config.json"):
+        return files.json("generation_config.json")
+    stated = {name: value for name, value in settings.items() if value is not None}
+    text = settings.get("text_config")
+    return text | stated if isinstance(text, dict) else stated
 
 
 def _eos_ids(*places: dict[str, Any]) -> frozenset[int]:

@@ -2,6 +2,8 @@
 
 import json
 import logging
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,30 +23,43 @@ _LFS_POINTER = b"version https://git-lfs"
 class Files:
     source: str
     folder: Path  # for a repository, its snapshot in the hub's cache, which is named after the commit
-    remote: frozenset[str] = frozenset()  # what can be downloaded into the folder
+    listed: frozenset[str] = frozenset()  # a commit's files, whether or not they are in the folder yet
+    online: bool = False  # whether they can be downloaded
     remedy: str = "Download or copy the model again."  # for a file that is missing
 
     @classmethod
-    def open(cls, source: str, revision: str | None) -> "Files":
+    def open(cls, source: str, revision: str | None, signs: Sequence[str] = ("config.json",)) -> "Files":
+        """A repository must have one of the files in `signs`."""
         path = Path(source).expanduser()
         if path.is_dir():
+            if revision:
+                raise StartupError(
+                    f"--revision chooses a commit on the hub, and {source} is a folder. Leave it out to "
+                    "serve the folder as it is, or give the model's hub name."
+                )
             return cls(source, path)
         if path.exists():
             raise StartupError(
                 f"{source} is a file. Give the folder that holds config.json and the weights, "
                 "as safetensors or pytorch_model.bin."
             )
-        return _open_repository(source, revision)
+        return _open_repository(source, revision, signs)
 
     def has(self, name: str) -> bool:
-        return name in self.remote or (self.folder / name).is_file()
+        return name in self.listed or (self.folder / name).is_file()
+
+    def matching(self, *patterns: str) -> set[str]:
+        """The names that fit any of these globs."""
+        names = {path.relative_to(self.folder).as_posix() for p in patterns for path in self.folder.glob(p)}
+        names.update(name for name in self.listed if any(Path("/", name).match(f"/{p}") for p in patterns))
+        return set(filter(self.has, names))
 
     def path(self, name: str) -> Path:
         """Downloads the file if need be."""
-        if not self.has(name):
-            raise StartupError(f"{name} is missing from {self.folder}. {self.remedy}")
         path = self.folder / name
         if not path.is_file():
+            if not (self.online and name in self.listed):
+                raise StartupError(f"{name} is missing from {self.folder}. {self.remedy}")
             path = _download(self.source, name, self.folder.name)
         try:
             with path.open("rb") as file:
@@ -57,6 +72,14 @@ class Files:
             )
         return path
 
+    def text(self, name: str) -> str:
+        """Without the byte order mark and the line endings that editors on Windows add."""
+        path = self.path(name)
+        try:
+            return path.read_text(encoding="utf-8-sig")
+        except UnicodeError as error:
+            raise StartupError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from error
+
     def json(self, name: str) -> dict[str, Any]:
         path = self.path(name)
         try:
@@ -68,7 +91,7 @@ class Files:
         return content
 
 
-def _open_repository(name: str, revision: str | None) -> Files:
+def _open_repository(name: str, revision: str | None, signs: Sequence[str]) -> Files:
     try:
         info = hub.HfApi().model_info(name, revision=revision, timeout=_HUB_TIMEOUT_SECONDS)
     except hub_errors.HFValidationError as error:
@@ -76,17 +99,30 @@ def _open_repository(name: str, revision: str | None) -> Files:
             f"There is no folder {name}, and it is not a hub name such as org/model."
         ) from error
     except Exception as error:  # the HTTP library, and so its errors, differ between versions of the client
-        cached = hub.try_to_load_from_cache(name, "config.json", revision=revision)
-        if not isinstance(cached, str):
+        cached = (hub.try_to_load_from_cache(name, sign, revision=revision) for sign in signs)
+        folder = next((Path(path).parent for path in cached if isinstance(path, str)), None)
+        if folder is None:
             raise StartupError(_explain(error, name, revision)) from error
         log.warning("Using the cached copy of %s: the hub did not offer it (%s)", name, type(error).__name__)
         remedy = "The hub did not answer with the rest: check the network, HF_HUB_OFFLINE and HF_TOKEN."
-        return Files(name, Path(cached).parent, remedy=remedy)
-    names = frozenset(file.rfilename for file in info.siblings or ())
-    if "config.json" not in names:
-        raise StartupError(f"{name} has no config.json. Choose a repository in the transformers format.")
+        listed: list[str] = []
+        with suppress(OSError, ValueError):  # Another program may have filled the cache.
+            listed = json.loads(_listing(folder).read_bytes())
+        return Files(name, folder, frozenset(listed), remedy=remedy)
+    names = [file.rfilename for file in info.siblings or ()]
+    sign = next((sign for sign in signs if sign in names), None)
+    if sign is None:
+        raise StartupError(f"{name} has no {signs[0]}. Choose a repository in the transformers format.")
     # Asking by the revision's name records its commit in the cache, for a later start without the hub.
-    return Files(name, _download(name, "config.json", revision).parent, names)
+    folder = _download(name, sign, revision).parent
+    with suppress(OSError):  # The cache may be read-only.
+        _listing(folder).write_text(json.dumps(names))
+    return Files(name, folder, frozenset(names), online=True)
+
+
+def _listing(snapshot: Path) -> Path:
+    """Where a commit's list of files is kept, so that a download that stopped never passes for a whole."""
+    return snapshot.parent.parent / f"slotline-{snapshot.name}.json"
 
 
 def _download(name: str, file: str, revision: str | None) -> Path:

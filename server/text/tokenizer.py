@@ -1,28 +1,30 @@
 """Text to token ids, and token ids to bytes, for both of transformers' kinds of tokenizer."""
 
 import re
-from typing import Any
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ..models.quirks import Quirks
 
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
-
-# Byte-level vocabularies spell a visible Latin-1 byte as itself, and the others as U+0100 onwards.
-_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
-    chr(0x100 + index): byte for index, byte in enumerate(sorted(set(range(256)).difference(_VISIBLE)))
-}
 
 
 class Tokenizer:
     """Wraps a transformers tokenizer. Any thread may use it."""
 
-    def __init__(self, wrapped: Any) -> None:
+    def __init__(self, wrapped: Any, quirks: "Quirks", add_bos: bool | None, encoder: bool) -> None:
+        """`add_bos` overrules the wrapped one's habit. `encoder` is whether an encoder reads prompts."""
         self.wrapped = wrapped
+        self.quirks = quirks
         # The Rust tokenizer, unless this is a checkpoint's own Python one.
         self.backend: Any = getattr(wrapped, "backend_tokenizer", None)
-        if self.backend is not None:
-            # A tokenizer.json saved after training may carry these, and a prompt is never cut or padded.
-            self.backend.no_truncation()
-            self.backend.no_padding()
+        self._undo_training_settings()
+        # What `add_special_tokens` puts around a prompt. One that is to be continued must not be closed.
+        self.prefix, suffix = self._take_frame()
+        self._suffix = suffix if encoder else []
+        if add_bos is not None and (bos := wrapped.bos_token_id) is not None:
+            self.prefix = [bos] * add_bos + [token for token in self.prefix if token != bos]
         self._size = len(wrapped)
         self.anchor = self.encode("a", add_special_tokens=False)[-1:]  # what follows it is mid-text
         self._anchor_length = len(self._decode(self.anchor, keep_special=True))
@@ -30,9 +32,21 @@ class Tokenizer:
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         if self.backend is None:
-            return list(self.wrapped.encode(text, add_special_tokens=add_special_tokens, verbose=False))
-        # Only the batch calls release the GIL.
-        return list(self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+            ids = list(self.wrapped.convert_tokens_to_ids(self.wrapped.tokenize(text)))
+        else:  # Only the batch calls release the GIL.
+            ids = self.backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        return self.prefix + ids + self._suffix if add_special_tokens else ids
+
+    def offsets(self, text: str) -> list[int] | None:
+        """Where each of the text's own tokens starts in it. Only a Rust tokenizer knows."""
+        if self.backend is None:
+            return None
+        return [start for start, _ in self.backend.encode_batch([text], add_special_tokens=False)[0].offsets]
+
+    def token_id(self, name: str) -> int | None:
+        """The token of exactly this name in the vocabulary, if there is one."""
+        token: int | None = self.wrapped.convert_tokens_to_ids(name)  # or that of the unknown token
+        return token if token is not None and self.wrapped.convert_ids_to_tokens(token) == name else None
 
     def spellings(self, keep_special: bool) -> "Spellings":
         return self._spellings[keep_special]
@@ -46,17 +60,40 @@ class Tokenizer:
         if self.backend is None and token >= self._size:
             return b""
         text = self._decode([*self.anchor, token], keep_special)[self._anchor_length :]
-        if "\ufffd" not in text:
+        # Part of a character is decoded as U+FFFD, or by some Python tokenizers as nothing.
+        if "\ufffd" not in text and (text or self.backend is not None):
             return text.encode()
-        # Probably part of a character, so that only the vocabulary has its bytes.
-        piece = self.wrapped.convert_ids_to_tokens(token)
+        piece = self.wrapped.convert_ids_to_tokens(token)  # Only the vocabulary has its bytes.
         if isinstance(piece, bytes):
             return piece
         if match := _BYTE_PIECE.fullmatch(piece):
             return bytes.fromhex(match[1])
-        if _BYTE_OF.keys() >= set(piece):
-            return bytes(_BYTE_OF[character] for character in piece)
+        if not text:  # ByT5 names a byte by the character of the same number.
+            return bytes([ord(piece)]) if len(piece) == 1 and "\x80" <= piece <= "\xff" else b""
+        if _byte_of().keys() >= set(piece):
+            return bytes(_byte_of()[character] for character in piece)
         return text.encode()
+
+    def _undo_training_settings(self) -> None:
+        """Saved with any of these, a tokenizer would cut, pad or vary a prompt, or spell out its markers."""
+        self.wrapped.split_special_tokens = False
+        if self.backend is not None:
+            self.backend.encode_special_tokens = False
+            self.backend.no_truncation()
+            self.backend.no_padding()
+            if getattr(self.backend.model, "dropout", None):
+                self.backend.model.dropout = None
+
+    def _take_frame(self) -> tuple[list[int], list[int]]:
+        """The tokens that the wrapped tokenizer puts before and after a text."""
+        bare = self.encode("a", add_special_tokens=False)
+        if self.backend is None:
+            framed = self.wrapped.build_inputs_with_special_tokens(list(bare))
+        else:
+            framed = self.backend.encode("a").ids
+            self.backend.post_processor = None  # All else that it does is to trim spaces off the offsets.
+        start = next(i for i in range(len(framed) + 1) if framed[i : i + len(bare)] == bare)
+        return framed[:start], framed[start + len(bare) :]
 
     def _decode(self, ids: list[int], keep_special: bool) -> str:
         if self.backend is None:
@@ -78,3 +115,11 @@ class Spellings(dict[int, bytes]):
     def __missing__(self, token: int) -> bytes:
         spelling = self[token] = self._tokenizer.spell(token, self._keep_special)
         return spelling
+
+
+@cache
+def _byte_of() -> dict[str, int]:
+    """The byte that each character stands for, in a byte-level vocabulary."""
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+    return {character: byte for byte, character in bytes_to_unicode().items()}  # type: ignore[no-untyped-call]

@@ -1,6 +1,8 @@
 """Loads a checkpoint's tokenizer and chat template. transformers is imported only if there is one."""
 
+import json
 import os
+import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,65 +12,117 @@ from .tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from ..checkpoints.checkpoint import Checkpoint
+    from ..checkpoints.files import Files
 
-_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "tokenizer_config.json")
+_SETTINGS, _WHOLE = "tokenizer_config.json", "tokenizer.json"
+_SIGNS = (_SETTINGS, _WHOLE, "tokenizer.model", "spiece.model", "vocab.json")  # that there is a tokenizer
+_COMMON_FILES = (
+    "tokenizer*.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
+)
+_VOCABULARY_FILES = ("*.model", "*.tiktoken", "*vocab*.*", "merges.txt", "tekken.json")
+_TEXT_SUFFIXES = (".json", ".jinja", ".txt", ".tiktoken", ".py")
 _REMEDY = "Restore the tokenizer's files, or name another tokenizer with --tokenizer."
 
 
 def load_tokenizer(checkpoint: "Checkpoint", name: str | None, trust_remote_code: bool) -> Tokenizer | None:
     """Loads the tokenizer of that name, else the checkpoint's own. None, if there is neither."""
-    if name is None and not any(map(checkpoint.has_file, _FILES)):
-        return None
+    from ..checkpoints.files import Files
+    from ..models.families import quirks_of
+    from ..models.spec import EncoderDecoderSpec
+
+    files = checkpoint.files if name is None or name == checkpoint.source else Files.open(name, None, _SIGNS)
+    if not (present := files.matching(*_SIGNS)):
+        if name is None:
+            return None
+        raise StartupError(f"--tokenizer {name} has none of {', '.join(_SIGNS)}.")
     # Calls come one text at a time from our own threads, so the library's pool would only add a hop.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    source = name or checkpoint.source
-    if name is None:
-        checkpoint.files.path(next(filter(checkpoint.has_file, _FILES)))  # names a Git LFS pointer as such
-        if not checkpoint.files.remote:  # a folder, or the cached copy of a hub that does not answer
-            source = str(checkpoint.files.folder)
+    settings = files.json(_SETTINGS) if _SETTINGS in present else {}
     try:
-        wrapped = _from_pretrained(source, None if name else checkpoint, trust_remote_code)
+        quirks = quirks_of(checkpoint.config.model_type, settings.get("tokenizer_class") or "")
+        corrections = quirks.tokenizer_settings(settings, present)
+        wrapped = _from_pretrained(files, settings, corrections, checkpoint.config, trust_remote_code)
+        if hasattr(wrapped, "backend_tokenizer"):
+            quirks.repair_tokenizer(wrapped.backend_tokenizer)
+        _name_bos_and_eos(wrapped, settings, checkpoint.config)
+        encoder = isinstance(checkpoint.spec, EncoderDecoderSpec)
+        tokenizer = Tokenizer(wrapped, quirks, _add_bos(settings | corrections), encoder)
+    except StartupError:
+        raise
     except Exception as error:  # transformers, tokenizers and a checkpoint's own code share no error type.
         if not trust_remote_code and "trust_remote_code" in str(error):
             raise StartupError(
-                f"The tokenizer of {source} is Python code that comes with it. "
+                f"The tokenizer of {files.source} is Python code that comes with it. "
                 "If you trust that code, pass --trust-remote-code."
             ) from error
-        raise StartupError(f"Cannot load the tokenizer of {source}: {error}\n{_REMEDY}") from error
-    tokenizer = Tokenizer(wrapped)
+        raise StartupError(f"Cannot load the tokenizer of {files.source}: {error}\n{_REMEDY}") from error
     # Given no vocabulary file, transformers makes a tokenizer of special tokens alone.
     if not any(tokenizer.spell(token, keep_special=False).strip() for token in tokenizer.encode("a", False)):
-        raise StartupError(f"The tokenizer of {source} has no vocabulary. {_REMEDY}")
+        raise StartupError(f"The tokenizer of {files.source} has no vocabulary. {_REMEDY}")
     return tokenizer
 
 
-def _from_pretrained(source: str, checkpoint: "Checkpoint | None", trust_remote_code: bool) -> Any:
+def _from_pretrained(
+    files: "Files", settings: dict[str, Any], corrections: dict[str, Any], config: Any, trust_code: bool
+) -> Any:
+    """transformers reads a copy. Left to itself, it fails on a BOM, and skips a file that the hub refuses."""
     import transformers
-    from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
-    revision = checkpoint.revision if checkpoint else None
-    settings = get_tokenizer_config(source, revision=revision)
-    if settings.get("tokenizer_class") == "LLaMATokenizer" or (checkpoint and _is_bare_llama(checkpoint)):
-        # The first conversions of LLaMA name no special tokens, and transformers would leave out their BOS.
-        options: dict[str, Any] = {
-            "bos_token": "<s>",
-            "eos_token": "</s>",
-            "unk_token": "<unk>",
-            "revision": revision,
-        }
-        return transformers.LlamaTokenizer.from_pretrained(source, add_bos_token=True, **options)
-    # Left to find a config by itself, AutoTokenizer would run the checkpoint's code for that too.
-    config = (
-        checkpoint.config if checkpoint else transformers.PreTrainedConfig() if trust_remote_code else None
-    )
-    return transformers.AutoTokenizer.from_pretrained(
-        source, revision=revision, config=config, trust_remote_code=trust_remote_code
-    )
+    code, kind = settings.get("auto_map") or {}, (settings | corrections).get("tokenizer_class") or ""
+    is_built_in = hasattr(transformers, kind) or hasattr(transformers, kind.removesuffix("Fast"))
+    has_code = (isinstance(code, list) or "AutoTokenizer" in code) and (trust_code or not is_built_in)
+    # A named class would keep only the vocabulary of tokenizer.json, and split and join text in its own way.
+    is_whole = files.has(_WHOLE) and not has_code
+    patterns = [*_COMMON_FILES, *(() if is_whole else _VOCABULARY_FILES)]
+    if has_code and trust_code:
+        patterns.append("*.py")
+    # These overrule special_tokens_map.json only if they are given as arguments.
+    arguments = {key: value for key, value in corrections.items() if key != "tokenizer_class"}
+    with tempfile.TemporaryDirectory(prefix="slotline-") as scratch:
+        folder = Path(scratch, "tokenizer")  # transformers keeps a copy of a tokenizer's code under this name
+        for name in sorted(files.matching(*patterns)):
+            _copy(files, name, folder / name)
+        (folder / _SETTINGS).write_text(json.dumps(settings | corrections))
+        if is_whole:
+            return transformers.TokenizersBackend.from_pretrained(folder, **arguments)
+        # Without a config, AutoTokenizer would look for one, and run the checkpoint's code for that too.
+        if kind:
+            config = transformers.PreTrainedConfig()
+        return transformers.AutoTokenizer.from_pretrained(
+            folder, config=config, trust_remote_code=trust_code, **arguments
+        )
 
 
-def _is_bare_llama(checkpoint: "Checkpoint") -> bool:
-    files = list(filter(checkpoint.has_file, _FILES))
-    return checkpoint.config.model_type == "llama" and files == ["tokenizer.model"]
+def _copy(files: "Files", name: str, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if target.suffix in _TEXT_SUFFIXES and name != _SETTINGS:
+        target.write_text(files.text(name), encoding="utf-8")
+    else:
+        target.write_bytes(files.path(name).read_bytes())
+
+
+def _name_bos_and_eos(wrapped: Any, settings: dict[str, Any], config: Any) -> None:
+    """Templates use these names, which old tokenizers leave to their class. config.json has the ids."""
+    for role in ("bos_token", "eos_token"):
+        token = getattr(config, f"{role}_id", None)
+        if (
+            role not in settings
+            and not getattr(wrapped, role)
+            and token in list(wrapped.added_tokens_decoder)
+        ):
+            setattr(wrapped, role, wrapped.added_tokens_decoder[token].content)
+
+
+def _add_bos(settings: dict[str, Any]) -> bool | None:
+    """transformers 5 drops this key beside a tokenizer.json, but models were trained with it in force."""
+    stated = settings.get("add_bos_token")
+    # The generic class never obeyed it, so its models were trained with tokenizer.json's BOS regardless.
+    is_generic = settings.get("tokenizer_class") in ("PreTrainedTokenizerFast", "TokenizersBackend")
+    return None if stated is None or (is_generic and not stated) else bool(stated)
 
 
 def load_chat_template(tokenizer: Tokenizer | None, file: Path | None) -> ChatTemplate | None:

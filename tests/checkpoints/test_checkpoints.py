@@ -76,6 +76,41 @@ def test_pytorch_files_in_a_read_only_folder(count, zipped, tmp_path):
     assert contents() == before
 
 
+@pytest.mark.parametrize(("whole", "save"), [(WEIGHTS, save_file), ("pytorch_model.bin", torch.save)])
+def test_weights_of_two_saves_are_refused(whole, save, tmp_path):
+    shards = sharded(tmp_path, 3, whole, save)
+    save(load_file(tiny("llama").folder / WEIGHTS), tmp_path / whole)
+    with pytest.raises(StartupError, match=f"both {whole} and {whole}.index.json"):
+        load(tmp_path)
+    for shard in shards:
+        shard.unlink()
+    assert_matches(load(tmp_path), tiny("llama"))
+
+
+def test_an_index_may_name_the_one_file(tmp_path):
+    places = dict.fromkeys(load_file(edited_copy(tiny("llama").folder, tmp_path) / WEIGHTS), WEIGHTS)
+    (tmp_path / f"{WEIGHTS}.index.json").write_text(json.dumps({"weight_map": places}))
+    assert_matches(load(tmp_path), tiny("llama"))
+
+
+def test_the_index_chooses_between_two_copies_of_a_tensor(tmp_path):
+    first, last = sharded(tmp_path, 2)
+    stale = {name: torch.zeros_like(tensor) for name, tensor in load_file(first).items()}
+    save_file(stale | {name: tensor.clone() for name, tensor in load_file(last).items()}, last)
+    assert_matches(load(tmp_path), tiny("llama"))
+
+
+def test_a_folder_has_no_revisions():
+    with pytest.raises(StartupError, match=r"--revision.*is a folder"):
+        Checkpoint.open(str(tiny("llama").folder), "v2")
+
+
+def test_an_adapter_beside_the_weights_is_reported(tmp_path, caplog):
+    (edited_copy(tiny("llama").folder, tmp_path) / "adapter_config.json").write_text("{}")
+    Checkpoint.open(str(tmp_path))
+    assert "adapter, which is not applied" in caplog.text
+
+
 def test_a_pickle_cannot_run_code(tmp_path):
     class Payload:
         def __reduce__(self):
@@ -195,7 +230,7 @@ def test_quantized_tensors_are_refused_even_if_the_config_is_silent(dtype, tmp_p
     [
         ("llama", {"model_type": "mamba"}, r"'mamba'.*Supported model types: .*llama"),
         ("llama", {"drop": ["model_type"]}, "Supported model types"),
-        ("llama", {"model_type": "chatglm", "position_encoding_2d": True}, r"first-generation.*Supported"),
+        ("llama", {"model_type": "chatglm", "position_encoding_2d": True}, r"first-generation.*ChatGLM 2"),
         ("llama", {"quantization_config": {"quant_method": "gptq"}}, r"with gptq.*bfloat16"),
         ("chatglm3", {"quantization_bit": 4}, "quantized"),
         ("chatglm3", {"rope_ratio": 4}, "rope_ratio of 4"),
@@ -252,4 +287,4 @@ def test_eos_ids(generation, config, expected, tmp_path):
     if generation is not None:
         file.write_text(json.dumps(generation))
     checkpoint = Checkpoint.open(str(tmp_path))
-    assert (checkpoint.eos_ids, checkpoint.generation_config) == (expected, generation or {})
+    assert checkpoint.eos_ids == expected

@@ -3,13 +3,16 @@
 import hashlib
 import json
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from huggingface_hub import constants
 from slotline.server.checkpoints.checkpoint import Checkpoint
 from slotline.server.errors import StartupError
+from slotline.server.text.tokenizer_loading import load_tokenizer
 
+from tests import folders
 from tests.models.direct import assert_matches, load
 from tests.models.tiny import tiny
 
@@ -17,7 +20,7 @@ NAME, COMMIT = "org/tiny", "c0ffee00" * 5
 
 
 class Hub(BaseHTTPRequestHandler):
-    """Serves `server.files` as NAME, unless `server.trouble` is "down", "gated" or "busy"."""
+    """Serves `server.files` as NAME, unless `server.trouble` is "down", "gated", "busy" or a file's name."""
 
     def do_GET(self):
         path, trouble = self.path.partition("?")[0], self.server.trouble
@@ -34,6 +37,8 @@ class Hub(BaseHTTPRequestHandler):
             self.answer(200, body=json.dumps({"id": NAME, "sha": COMMIT, "siblings": files}).encode())
         elif trouble == "gated":
             self.answer(403, {"X-Error-Code": "GatedRepo"})
+        elif path.endswith(f"/{trouble}"):
+            self.answer(503)
         else:
             *_, revision, name = path.split("/")
             body = self.server.files[name]
@@ -76,7 +81,7 @@ def hub(tmp_path, monkeypatch):
 
 def test_only_the_files_that_are_read_are_downloaded_and_from_one_commit(hub):
     checkpoint = Checkpoint.open(NAME, "v1")
-    assert checkpoint.has_file("tokenizer.json") and not checkpoint.has_file("vocab.json")
+    assert checkpoint.files.has("tokenizer.json") and not checkpoint.files.has("vocab.json")
     assert hub.downloads == ["config.json", "generation_config.json"]
     assert_matches(load(checkpoint), tiny("llama"))
     assert hub.downloads[2:] == ["model.safetensors"]
@@ -116,5 +121,50 @@ def test_without_a_copy_the_cause_is_named(hub, name, revision, trouble, message
 def test_a_cached_copy_without_its_weights_blames_the_hub(hub):
     Checkpoint.open(NAME)
     hub.trouble = "down"
-    with pytest.raises(StartupError, match=r"no weights.*did not answer"):
+    with pytest.raises(StartupError, match=r"model.safetensors is missing.*did not answer"):
         load(NAME)
+
+
+@pytest.fixture
+def hub_with_tokenizer(hub, tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.mktemp("tokenizer")
+    folders.add_sentencepiece(folder)
+    folders.write_json(folder / "added_tokens.json", {"<|end|>": 330})
+    (folder / "chat_template.jinja").write_text("{{ messages }}")
+    del hub.files["tokenizer.json"]
+    hub.files |= {path.name: path.read_bytes() for path in folder.iterdir()}
+    sleep = time.sleep
+    monkeypatch.setattr(time, "sleep", lambda seconds: sleep(min(seconds, 0.01)))  # between retries
+    return hub
+
+
+@pytest.mark.parametrize(
+    "name", ["chat_template.jinja", "added_tokens.json", "tokenizer_config.json", "generation_config.json"]
+)
+def test_nothing_is_served_without_a_file_that_the_hub_refuses(hub_with_tokenizer, name):
+    def start(trouble):
+        hub_with_tokenizer.trouble = trouble
+        return load_tokenizer(Checkpoint.open(NAME), None, False)
+
+    for trouble in (name, "busy"):  # The second start has only the part that the first one cached.
+        with pytest.raises(StartupError, match=name):
+            start(trouble)
+    for trouble in (None, "busy"):
+        tokenizer = start(trouble)
+        assert tokenizer.wrapped.chat_template == "{{ messages }}"
+        assert tokenizer.encode("<|end|>", add_special_tokens=True) == [1, 330]
+
+
+def test_another_repositorys_tokenizer_is_whole_too(hub_with_tokenizer):
+    checkpoint = Checkpoint.open(str(tiny("llama").folder))
+    del hub_with_tokenizer.files["config.json"]
+    hub_with_tokenizer.trouble = "chat_template.jinja"
+    with pytest.raises(StartupError, match=r"chat_template\.jinja"):
+        load_tokenizer(checkpoint, NAME, False)
+    hub_with_tokenizer.trouble = None
+    assert load_tokenizer(checkpoint, NAME, False).wrapped.chat_template == "{{ messages }}"
+
+
+def test_the_model_named_again_as_the_tokenizer_keeps_its_revision(hub_with_tokenizer):
+    load_tokenizer(Checkpoint.open(NAME, "v1"), NAME, False)
+    assert hub_with_tokenizer.revisions == {"v1", COMMIT}

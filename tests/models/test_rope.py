@@ -1,3 +1,5 @@
+import json
+
 import pytest
 import torch
 from slotline.server.checkpoints.checkpoint import Checkpoint
@@ -92,3 +94,20 @@ def test_context_length(settings, length, tmp_path):
 def test_bad_scaling_is_refused(scaling, message, tmp_path):
     with pytest.raises(StartupError, match=message):
         Checkpoint.open(str(with_rotary(tmp_path, rope_scaling=scaling)))
+
+
+@pytest.mark.parametrize("key", ["type", "rope_type"])
+@pytest.mark.parametrize("name", ["qwen3", "gpt-neox", "gemma3", "gemma3-multimodal"])
+def test_scaling_added_to_saved_parameters_keeps_them(name, key, tmp_path):
+    def rotary(folder):
+        return Checkpoint.open(str(folder)).spec.layers[-1].attention.rotary
+
+    file = edited_copy(tiny(name).folder, tmp_path) / "config.json"
+    config = json.loads(file.read_text())
+    text = config.get("text_config", config)
+    saved = text["rope_parameters"].get("full_attention", text["rope_parameters"])
+    saved |= {"rope_theta": 1e6, "partial_rotary_factor": 0.5}
+    text["rope_scaling"] = {key: "yarn", "factor": 4.0, "original_max_position_embeddings": CONTEXT}
+    file.write_text(json.dumps(config))
+    found = rotary(tmp_path)
+    assert (found.kind, found.factor, found.theta, found.size) == ("yarn", 4, 1e6, 40)

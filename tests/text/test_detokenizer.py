@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from slotline.server.text.detokenizer import Detokenizer
 
-from tests.folders import save_config
+from tests.folders import save_config, write_json
 from tests.text.conftest import load
 
 
@@ -64,3 +64,11 @@ def test_a_unigram_answer_starts_without_a_space(tmp_path):
     tokenizer = load(save_config(tmp_path), "google/flan-t5-small")
     for text in ("Das Haus ist wunderbar.", "3 große Häuser"):
         assert "".join(one_by_one(tokenizer, tokenizer.encode(text, add_special_tokens=True))) == text
+
+
+def test_byt5_writes_whole_characters(tmp_path):
+    write_json(save_config(tmp_path) / "tokenizer_config.json", {"tokenizer_class": "ByT5Tokenizer"})
+    tokenizer, text = load(tmp_path), "Grüße, 你好"
+    ids = [byte + 3 for byte in text.encode()]
+    assert tokenizer.encode(text, add_special_tokens=False) == ids
+    assert "".join(one_by_one(tokenizer, [0, *ids, 300, 1])) == text

@@ -2,6 +2,7 @@
 
 from typing import Any, Protocol
 
+from ..quirks import Quirks
 from ..spec import DecoderSpec, EncoderDecoderSpec
 from ..tensor_names import TensorNames
 from . import (
@@ -30,7 +31,10 @@ from . import (
 
 
 class Family(Protocol):
-    """`config` is transformers' config of the text model, whose attributes differ by family."""
+    """`config` is transformers' config of the text model, whose attributes differ by family.
+
+    A family may also have `QUIRKS`.
+    """
 
     def spec(self, config: Any) -> DecoderSpec | EncoderDecoderSpec: ...
 
@@ -63,3 +67,12 @@ FAMILIES: dict[str, Family] = {
     "starcoder2": starcoder2,
     "t5": t5,
 }
+
+
+def quirks_of(model_type: str, tokenizer_class: str = "") -> Quirks:
+    """Those of the family that this class of tokenizer comes from, if one does, else the model's."""
+    known: dict[str, Quirks] = {
+        name: family.QUIRKS for name, family in FAMILIES.items() if hasattr(family, "QUIRKS")
+    }
+    claims = (quirks for quirks in known.values() if tokenizer_class in quirks.tokenizer_classes)
+    return next(claims, known.get(model_type, Quirks()))

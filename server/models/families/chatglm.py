@@ -4,6 +4,8 @@ from typing import Any
 
 from ...errors import StartupError
 from ...kernels.interface import Heads
+from ..config import parse_config
+from ..quirks import Quirks
 from ..rope import Rotary
 from ..spec import Attention, DecoderSpec, Dense, Layer, require
 from ..tensor_names import Stored, TensorNames, separate_pairs
@@ -63,3 +65,13 @@ def _rotary(config: Any) -> Rotary:
             "does not say which this is. Supported: 1, 16 (ChatGLM 2), and 50 or more (later models)."
         )
     return Rotary(size, 10_000.0 * ratio, config.seq_length)
+
+
+def _parse_config(settings: dict[str, Any]) -> Any:
+    if "padded_vocab_size" not in settings:
+        raise StartupError("This is a first-generation ChatGLM, which is not supported: use ChatGLM 2 or 3.")
+    return parse_config(settings)
+
+
+# A turn ends where the next speaker's would start. ChatGLM 3 says so only in its own chat code.
+QUIRKS = Quirks(_parse_config, turn_ends=("<|user|>", "<|observation|>"))

@@ -3,9 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
+from ..quirks import Quirks
 from ..spec import Attention, DecoderSpec, Layer
 from ..tensor_names import Stored, TensorNames, separate_pairs
-from . import llama
+from . import chatglm, llama
+
+QUIRKS = Quirks(turn_ends=chatglm.QUIRKS.turn_ends)
 
 
 def spec(config: Any) -> DecoderSpec:

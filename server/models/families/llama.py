@@ -1,9 +1,10 @@
 """LLaMA 1, 2 and 3, Vicuna, OpenLLaMA and SmolLM2, and the outline that most later families keep."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from ...kernels.interface import Heads
+from ..quirks import Quirks
 from ..rope import Rotary
 from ..spec import Attention, DecoderSpec, Dense, Layer, activation
 from ..tensor_names import Stored, TensorNames
@@ -70,3 +71,19 @@ def outline(config: Any, layers: Iterable[Layer]) -> DecoderSpec:
         tied_head=config.tie_word_embeddings,
         layers=layers,
     )
+
+
+def _tokenizer_settings(settings: dict[str, Any], files: Collection[str]) -> dict[str, Any]:
+    """transformers 5 would leave out the BOS that LLaMA's tokenizer has always added unless told not to."""
+    kind = settings.get("tokenizer_class") or ""
+    only_pieces = "tokenizer.model" in files and "tokenizer.json" not in files
+    if kind == "LLaMATokenizer" or (only_pieces and not settings):
+        # The first conversions name no special tokens, or empty ones.
+        names = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+        return {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True, **names}
+    if only_pieces and "LlamaTokenizer" in kind and "add_bos_token" not in settings:
+        return {"add_bos_token": True}
+    return {}
+
+
+QUIRKS = Quirks(tokenizer_classes=("LLaMATokenizer",), tokenizer_settings=_tokenizer_settings)

@@ -4,7 +4,9 @@ from typing import Any
 
 from ..spec import Attention, DecoderSpec, Layer, Mixture, activation
 from ..tensor_names import Stored, TensorNames
-from . import llama
+from . import llama, mistral
+
+QUIRKS = mistral.QUIRKS
 
 
 def spec(config: Any) -> DecoderSpec:

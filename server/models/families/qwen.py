@@ -3,10 +3,18 @@
 from typing import Any
 
 from ...kernels.interface import Heads
+from ..quirks import Quirks
 from ..rope import Rotary
 from ..spec import Attention, DecoderSpec, Dense, Layer, require
 from ..tensor_names import Stored, TensorNames
 from . import gpt2
+
+QUIRKS = Quirks(
+    tokenizer_classes=("QWenTokenizer",),
+    turn_ends=("<|im_end|>", "<|im_start|>", "<|endoftext|>"),  # only its own chat code names the first two
+    special_tokens=lambda tokenizer: getattr(tokenizer, "special_tokens", ()),
+    plain_text_arguments={"allowed_special": frozenset()},
+)
 
 
 def spec(config: Any) -> DecoderSpec:

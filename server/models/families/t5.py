@@ -3,6 +3,8 @@
 from typing import Any
 
 from ...kernels.interface import Heads
+from ..config import parse_config
+from ..quirks import Quirks
 from ..spec import Dense, EncoderDecoderSpec, activation
 from ..tensor_names import Stored, TensorNames
 
@@ -62,3 +64,13 @@ def _stack(stack: str, feed_forward: int, gated: bool) -> dict[str, str | Stored
         f"{stack}.down": f"{dense}.DenseReluDense.wo",
         f"{stack}.final_norm": f"{stack}.final_layer_norm",
     }
+
+
+def _parse_config(settings: dict[str, Any]) -> Any:
+    config = parse_config(settings)
+    # transformers' class says that the head is always tied, which would hide a missing one.
+    config.tie_word_embeddings = settings.get("tie_word_embeddings", True)
+    return config
+
+
+QUIRKS = Quirks(_parse_config)
