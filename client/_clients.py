@@ -83,6 +83,8 @@ class _Connected(Generic[Channel]):
             channel: Your own channel, in place of `target` and TLS. It stays yours to close.
         """
         self._endpoint = Endpoint(target, api_key, tls, tls_ca, tls_client_cert, tls_client_key)
+        if channel is not None and self._endpoint.uses_tls:  # or the key could leave in the clear
+            raise ValueError("the TLS arguments cannot secure your own channel: give it credentials instead")
         self._owns_channel = channel is None
         self._channel: Channel = channel or self._open(self._endpoint)
         self._inference = InferenceServiceStub(self._channel)

@@ -1,5 +1,6 @@
 """How to reach a server: its address, the credentials and each call's metadata."""
 
+import codecs
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
@@ -31,6 +32,10 @@ class Endpoint:
         if self.api_key and not _fits_header(self.api_key):
             raise ValueError("the API key must be printable ASCII, with no line break")
 
+    @property
+    def uses_tls(self) -> bool:
+        return bool(self.tls or self.tls_ca or self.tls_client_cert or self.tls_client_key)
+
     def channel(self) -> grpc.Channel:
         if credentials := self._credentials():
             return grpc.secure_channel(self.target, credentials, _CHANNEL_OPTIONS)
@@ -52,9 +57,9 @@ class Endpoint:
         return tuple((key.lower(), value) for key, value in headers.items())
 
     def _credentials(self) -> grpc.ChannelCredentials | None:
-        files = (self.tls_ca, self.tls_client_key, self.tls_client_cert)
-        if not (self.tls or any(files)):
+        if not self.uses_tls:
             return None
+        files = (self.tls_ca, self.tls_client_key, self.tls_client_cert)
         return grpc.ssl_channel_credentials(*(_read_pem(file) if file else None for file in files))
 
 
@@ -63,7 +68,7 @@ def _fits_header(text: str) -> bool:
 
 
 def _read_pem(file: File) -> bytes:
-    data = Path(file).read_bytes()
+    data = Path(file).read_bytes().removeprefix(codecs.BOM_UTF8)
     if b"-----BEGIN " not in data:  # grpc would only report, at the first call, an empty address list
         raise ValueError(f"{file} is not in PEM format")
     return data

@@ -51,6 +51,11 @@ def test_a_borrowed_channel_stays_open(scripted):
         assert Client(channel=channel).health().model.name == "scripted"
 
 
+def test_tls_is_never_asked_for_in_vain(scripted):
+    with grpc.insecure_channel(scripted.target) as channel, pytest.raises(ValueError, match="own channel"):
+        Client(channel=channel, tls=True, api_key="secret")
+
+
 def self_signed(folder, name):
     cert, key = folder / f"{name}.crt", folder / f"{name}.key"
     command = (

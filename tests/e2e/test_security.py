@@ -43,12 +43,15 @@ def test_tls(bare_folder, authority, tmp_path):
 
 
 def test_mutual_tls_on_both_ports_from_files_saved_on_windows(bare_folder, authority, tmp_path):
+    def on_windows(file):
+        saved = file.with_name(f"windows-{file.name}")
+        saved.write_bytes(codecs.BOM_UTF8 + file.read_bytes().replace(b"\n", b"\r\n") + b"\r\n")
+        return saved
+
     flags = ["--http", "127.0.0.1:0"]
     files = (*authority.issue("server"), authority.file)
     for flag, file in zip(("--tls-cert", "--tls-key", "--tls-client-ca"), files, strict=True):
-        saved = file.with_name(f"windows-{file.name}")
-        saved.write_bytes(codecs.BOM_UTF8 + file.read_bytes().replace(b"\n", b"\r\n") + b"\r\n")
-        flags += [flag, saved]
+        flags += [flag, on_windows(file)]
 
     def probe(identity):
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
@@ -58,9 +61,8 @@ def test_mutual_tls_on_both_ports_from_files_saved_on_windows(bare_folder, autho
         return httpx.get(f"https://{server.http}/readyz", verify=context, timeout=PATIENCE).status_code
 
     def call(identity):
-        return generate(
-            server, tls_ca=authority.file, tls_client_cert=identity[0], tls_client_key=identity[1]
-        )
+        ca, cert, key = (file and on_windows(file) for file in (authority.file, *identity))
+        return generate(server, tls_ca=ca, tls_client_cert=cert, tls_client_key=key)
 
     with serve(bare_folder, *SMALL, *flags) as server:
         friend = authority.issue("friend")
