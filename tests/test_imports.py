@@ -24,6 +24,7 @@ DEPTH = {
     "telemetry": 8,
     "security": 8,
     "limits": 8,
+    "children": 9,
     "errors": 9,
 }
 WIRE = ("slotline.v1", "google.protobuf", "google.rpc", "grpc", "grpc_status", "grpc_health")

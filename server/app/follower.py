@@ -3,12 +3,12 @@
 import gc
 import logging
 import os
-import pickle
 import signal
-import sys
 import threading
+from multiprocessing.connection import Connection
 from typing import NoReturn
 
+from ..children import connect_to_parent
 from ..errors import StartupError
 from ..parallel import torchrun
 from ..telemetry import logs
@@ -49,13 +49,14 @@ def _give_up(reason: str) -> None:
     os._exit(1)
 
 
-def _exit_with_parent() -> None:
+def _exit_with(parent: Connection) -> None:
     """Also before the ranks have met, when there is no heartbeat yet."""
-    os.read(sys.stdin.fileno(), 1)
+    parent.poll(None)  # It sends nothing more, so this is its end.
     os._exit(1)
 
 
 if __name__ == "__main__":
-    own_rank, (parent_settings, port) = pickle.load(sys.stdin.buffer)
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    leader = connect_to_parent()
+    own_rank, (parent_settings, port) = leader.recv()
+    threading.Thread(target=_exit_with, args=(leader,), daemon=True).start()
     follow(parent_settings, own_rank, port)

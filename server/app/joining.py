@@ -13,7 +13,7 @@ from ..checkpoints.dtypes import choose_dtype
 from ..engine.runner import hardware
 from ..errors import StartupError
 from ..parallel import torchrun
-from ..parallel.children import Children
+from ..parallel.followers import Followers
 from ..parallel.group import JOIN_SECONDS, Ranks
 from .settings import Settings
 
@@ -32,8 +32,8 @@ def lead(settings: Settings, checkpoint: Checkpoint, on_loss: OnLoss) -> Ranks:
     listener = socket.create_server((_LOOPBACK, 0))
     port = listener.getsockname()[1]
     store = dist.TCPStore(_LOOPBACK, port, is_master=True, master_listen_fd=listener.detach())
-    children = Children(f"{__package__}.follower", count - 1, (settings, port), on_loss)
-    return _join(store, 0, 0, settings, checkpoint, children.lose)
+    followers = Followers(f"{__package__}.follower", count - 1, (settings, port), on_loss)
+    return _join(store, 0, 0, settings, checkpoint, followers.lose)
 
 
 def join_parent(settings: Settings, checkpoint: Checkpoint, rank: int, port: int, on_loss: OnLoss) -> Ranks:

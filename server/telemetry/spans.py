@@ -1,8 +1,5 @@
-"""The exporting process: it reads records from its standard input, and makes and sends their spans."""
+"""The exporting process: it takes records from the server, and makes and sends their spans."""
 
-import pickle
-import signal
-import sys
 from contextlib import suppress
 
 from opentelemetry import trace
@@ -12,6 +9,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
 from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
 from opentelemetry.util.types import AttributeValue
 
+from ..children import GONE, connect_to_parent
 from . import logs
 from .record import SERVER_FAULTS, Generation, Record
 from .resource import gen_ai_attributes, resource
@@ -116,20 +114,20 @@ def _exporter(protocol: str) -> SpanExporter:
     return over_http.OTLPSpanExporter()
 
 
-def main(model: str, instance: str, protocol: str, log_format: str) -> None:
-    """Prints one line: `ready`, or why it cannot start. It ends when its input does."""
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # systemd sends it here too, while the server drains
-    logs.configure(log_format)
-    try:
-        spans = Spans(model, instance, _exporter(protocol))
-    except Exception as error:
-        print(repr(error))
-        return
-    print("ready", flush=True)
-    with suppress(EOFError, pickle.UnpicklingError):  # the latter: the server was killed as it wrote
+def main() -> None:
+    """Its one message to the server says why it cannot start, and is empty if it can."""
+    with suppress(*GONE), connect_to_parent() as server:
+        model, instance, protocol, log_format = server.recv()
+        logs.configure(log_format)
+        try:
+            spans = Spans(model, instance, _exporter(protocol))
+        except Exception as error:
+            server.send(repr(error))
+            return
+        server.send("")
         while True:
-            spans.add(*pickle.load(sys.stdin.buffer))
+            spans.add(*server.recv())
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

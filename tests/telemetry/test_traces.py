@@ -206,7 +206,7 @@ def test_calls_and_shutdown_do_not_wait_for_a_dead_collector_or_exporter(bare_fo
             "OTEL_BSP_SCHEDULE_DELAY": "50",
         }
         with serve_with(env, bare_folder, "--kv-slots", 64) as server:
-            exporter = server.server.generator.telemetry._spans._process
+            exporter = server.server.generator.telemetry._spans._child.process
             server.generate(**SHORT)
             stuck, _ = silent.accept()
             assert all(len(server.generate(**SHORT).token_ids) == 3 for _ in range(10))
@@ -214,7 +214,7 @@ def test_calls_and_shutdown_do_not_wait_for_a_dead_collector_or_exporter(bare_fo
         assert exporter.returncode is not None
 
         with serve_with(env, bare_folder, "--kv-slots", 64) as server:
-            server.server.generator.telemetry._spans._process.kill()
+            server.server.generator.telemetry._spans._child.process.kill()
             wait_until(lambda: server.generate(**SHORT).token_ids and "Dropping spans" in caplog.text)
 
 
