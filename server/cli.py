@@ -89,6 +89,9 @@ def serve(
     chat_template: Annotated[
         Path | None, _flag("chat-template", "FILE", "A Jinja template to use instead of the checkpoint's.")
     ] = None,
+    eos_token: Annotated[
+        list[str] | None, _flag("eos-token", "TEXT", "One more token that ends an answer. May be repeated.")
+    ] = None,
     served_name: Annotated[
         str | None, _flag("served-name", "NAME", "The model's name for callers. Default: MODEL.")
     ] = None,
@@ -172,6 +175,7 @@ def serve(
         revision=revision,
         tokenizer=tokenizer,
         chat_template=chat_template,
+        eos_tokens=tuple(eos_token or ()),
         served_name=served_name,
         trust_remote_code=trust_remote_code,
         listen=listen,

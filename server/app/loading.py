@@ -8,9 +8,10 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
+from ..generation.defaults import Defaults
 from ..generation.model import ServedModel
-from ..generation.sampling import checkpoint_defaults
 from ..text.constraints.compiler import Compiler
+from ..text.eos import find_eos_ids
 from ..text.tokenizer_loading import load_chat_template, load_tokenizer
 from .settings import Settings
 
@@ -55,15 +56,16 @@ def _load(settings: Settings, on_loss: Callable[[str], None]) -> Loaded:
 
     # The quick parts come first, so that a mistake in them does not wait for the weights.
     checkpoint = Checkpoint.open(settings.model, settings.revision)
-    defaults = checkpoint_defaults(checkpoint.generation_config)
     tokenizer = load_tokenizer(checkpoint, settings.tokenizer, settings.trust_remote_code)
     chat_template = load_chat_template(tokenizer, settings.chat_template)
+    vocab_size = checkpoint.spec.vocab_size
+    eos_ids = find_eos_ids(checkpoint.eos_ids, tokenizer, settings.eos_tokens, vocab_size)
+    defaults = Defaults(checkpoint.generation_config, vocab_size, eos_ids, tokenizer is not None)
     if tokenizer is None:
         log.info("%s has no tokenizer, so it takes and returns token ids only", settings.model)
 
     ranks = lead(settings, checkpoint, on_loss) if settings.engine.tensor_parallel > 1 else None
     engine = build_engine(checkpoint, settings.engine, ranks)
-    eos_ids = frozenset(token for token in checkpoint.eos_ids if 0 <= token < engine.info.vocab_size)
-    compiler = Compiler(tokenizer, engine.info.vocab_size, eos_ids) if tokenizer and eos_ids else None
+    compiler = Compiler(tokenizer, vocab_size, eos_ids) if tokenizer and eos_ids else None
     model = ServedModel(settings.name, engine.info, eos_ids, defaults, tokenizer, chat_template, compiler)
     return Loaded(engine, model, ranks)

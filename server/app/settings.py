@@ -13,6 +13,7 @@ class Settings:
     revision: str | None = None
     tokenizer: str | None = None
     chat_template: Path | None = None
+    eos_tokens: tuple[str, ...] = ()
     served_name: str | None = None
     trust_remote_code: bool = False
     listen: str = "127.0.0.1:50051"

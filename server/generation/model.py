@@ -1,6 +1,5 @@
 """What the generation layer knows of the model that it serves."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ..engine.options import EngineInfo
@@ -8,6 +7,7 @@ from ..errors import CallError, Code
 from ..text.chat import ChatTemplate
 from ..text.constraints.compiler import Compiler
 from ..text.tokenizer import Tokenizer
+from .defaults import Defaults
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,7 @@ class ServedModel:
     name: str
     info: EngineInfo
     eos_ids: frozenset[int]
-    sampling_defaults: Mapping[str, float]
+    defaults: Defaults
     tokenizer: Tokenizer | None
     chat_template: ChatTemplate | None
     compiler: Compiler | None
@@ -40,6 +40,6 @@ class ServedModel:
     def require_compiler(self, field: str) -> Compiler:
         self.require_tokenizer(field)
         if self.compiler is None:
-            message = f"{field} needs an EOS id to end the answer: set eos_token_id in generation_config.json"
+            message = f"{field} needs an EOS id to end the answer: serve with --eos-token"
             raise CallError(Code.FAILED_PRECONDITION, message, field)
         return self.compiler

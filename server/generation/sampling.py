@@ -28,19 +28,25 @@ _RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
 
 
 def checkpoint_defaults(generation_config: Mapping[str, Any]) -> dict[str, float]:
-    unused = () if generation_config.get("do_sample") else ("temperature", "top_p", "top_k")
-    defaults = {}
+    samples = generation_config.get("do_sample")
+    unused = () if samples else ("temperature", "top_p", "top_k")
+    defaults = {"temperature": 1.0} if samples else {}
     for name, (allows, rule) in _RANGES.items():
         value = generation_config.get(name)
         if value is None or name in unused or (name, value) == ("top_k", -1):  # a common spelling of "off"
             continue
         if not isinstance(value, int | float) or not allows(value):
-            raise StartupError(f"generation_config.json has {name} {value!r}. Make it a number, {rule}.")
+            raise StartupError(
+                f"The checkpoint's generation setting {name} is {value!r}. Make it a number, {rule}."
+            )
         defaults[name] = value
     return defaults
 
 
-def resolve(choices: SamplingChoices, defaults: Mapping[str, float], vocab_size: int) -> Sampling:
+def resolve(
+    choices: SamplingChoices, defaults: Mapping[str, float], own_bias: Mapping[int, float], vocab_size: int
+) -> Sampling:
+    """`own_bias` is the checkpoint's, to which the caller's is added."""
     values = dict(defaults)
     for name, (allows, rule) in _RANGES.items():
         if (value := getattr(choices, name)) is not None:
@@ -63,16 +69,18 @@ def resolve(choices: SamplingChoices, defaults: Mapping[str, float], vocab_size:
         frequency_penalty=_clamp(values.get("frequency_penalty", 0.0)),
         # 53 bits survive a trip through JSON and JavaScript.
         seed=random.getrandbits(53) if choices.seed is None else choices.seed,
-        logit_bias=_logit_bias(choices.logit_bias, vocab_size) if choices.logit_bias else {},
+        logit_bias=_logit_bias(choices.logit_bias, own_bias, vocab_size),
     )
 
 
-def _logit_bias(bias: Mapping[int, float], vocab_size: int) -> dict[int, float]:
+def _logit_bias(bias: Mapping[int, float], own: Mapping[int, float], vocab_size: int) -> dict[int, float]:
+    if not bias and not own:
+        return {}
     limits.check_count("sampling.logit_bias", bias, limits.LISTED_IDS)
     limits.check_token_ids("sampling.logit_bias", bias.keys(), vocab_size)
     if not all(map(math.isfinite, bias.values())):
         raise invalid("sampling.logit_bias", "must be finite; -100 is enough to ban a token")
-    return {token: _clamp(value) for token, value in bias.items()}
+    return {token: _clamp(bias.get(token, 0) + own.get(token, 0)) for token in {*bias, *own}}
 
 
 def _clamp(value: float) -> float:

@@ -49,9 +49,11 @@ def check_query(query: Query, model: ServedModel) -> None:
 
 
 def build_request(caller: Caller, query: Query, prompt: Sequence[int], model: ServedModel) -> Request:
-    info, field = model.info, _INPUT_FIELDS[type(query.input)]
+    info, defaults, field = model.info, model.defaults, _INPUT_FIELDS[type(query.input)]
     length = min(len(prompt), query.keep_last_prompt_tokens or len(prompt))
     max_new_tokens = _fit_context(field, length, query.max_new_tokens, info)
+    if query.max_new_tokens is None and defaults.max_new_tokens:
+        max_new_tokens = min(max_new_tokens, max(defaults.max_new_tokens, query.min_new_tokens))
     ids = list(prompt[-length:])
     limits.check_token_ids(field, ids, info.vocab_size)
 
@@ -65,7 +67,7 @@ def build_request(caller: Caller, query: Query, prompt: Sequence[int], model: Se
     return Request(
         prompt=ids,
         max_new_tokens=max_new_tokens,
-        sampling=sampling.resolve(query.sampling, model.sampling_defaults, info.vocab_size),
+        sampling=sampling.resolve(query.sampling, defaults.sampling, defaults.logit_bias, info.vocab_size),
         stop_ids=stop_ids,
         min_new_tokens=query.min_new_tokens,
         logprobs=query.logprobs or (query.top_logprobs > 0 and not query.prompt_logprobs),
@@ -73,6 +75,8 @@ def build_request(caller: Caller, query: Query, prompt: Sequence[int], model: Se
         top_logprobs=query.top_logprobs,
         priority=query.priority,
         cache_salt=caller.scope(query.cache_salt),
+        # A caller's own constraint takes the place of these, since the two together might allow no token.
+        constraint=defaults.bans(() if info.encoder_decoder else ids),
     )
 
 

@@ -13,7 +13,8 @@ WARM = {"temperature": 0.6, "top_p": 0.9, "top_k": 20, "repetition_penalty": 1.1
         (WARM, {}, (0, 1, 0, 1.1)),
         (WARM | {"do_sample": True}, {}, (0.6, 0.9, 20, 1.1)),
         (WARM | {"do_sample": True}, {"temperature": 0, "top_k": 0, "repetition_penalty": 1}, (0, 0.9, 0, 1)),
-        ({"do_sample": True, "temperature": None, "top_k": -1}, {}, (0, 1, 0, 1)),
+        ({"do_sample": True, "temperature": None, "top_k": -1}, {}, (1, 1, 0, 1)),
+        ({"do_sample": True, "top_k": 64, "top_p": 0.95}, {}, (1, 0.95, 64, 1)),
         ({}, {"top_p": 0.5}, (1, 0.5, 0, 1)),
         ({}, {"top_k": 0}, (1, 1, 0, 1)),
         ({}, {"min_p": 0.1}, (1, 1, 0, 1)),
@@ -22,11 +23,11 @@ WARM = {"temperature": 0.6, "top_p": 0.9, "top_k": 20, "repetition_penalty": 1.1
     ],
 )
 def test_defaults(config, choices, expected):
-    found = resolve(SamplingChoices(**choices), checkpoint_defaults(config), vocab_size=100)
+    found = resolve(SamplingChoices(**choices), checkpoint_defaults(config), {}, vocab_size=100)
     assert (found.temperature, found.top_p, found.top_k, found.repetition_penalty) == expected
 
 
 @pytest.mark.parametrize("value", [0, "1.1", float("nan")])
 def test_a_bad_default_stops_start_up(value):
-    with pytest.raises(StartupError, match=r"generation_config\.json has repetition_penalty"):
+    with pytest.raises(StartupError, match="generation setting repetition_penalty"):
         checkpoint_defaults({"repetition_penalty": value})
