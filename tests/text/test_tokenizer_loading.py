@@ -1,8 +1,10 @@
 import json
 
 import pytest
+import sentencepiece
 import tiktoken
 import tokenizers as rust
+from huggingface_hub import hf_hub_download
 from slotline.server.errors import StartupError
 from slotline.server.text.tokenizer_loading import load_chat_template
 from transformers.convert_slow_tokenizer import bytes_to_unicode
@@ -27,10 +29,11 @@ def test_a_folder_may_have_no_tokenizer(folder):
     [
         {},
         {"tokenizer_class": "LlamaTokenizer"},
+        {"model_max_length": 2048},
         {"tokenizer_class": "LLaMATokenizer", "bos_token": "", "eos_token": "", "unk_token": ""},
         None,
     ],
-    ids=["current", "silent on BOS", "old spelling", "no tokenizer_config.json"],
+    ids=["current", "silent on BOS", "no class", "old spelling", "no tokenizer_config.json"],
 )
 def test_only_a_sentencepiece_model(folder, settings):
     pieces = folders.add_sentencepiece(folder)
@@ -102,8 +105,10 @@ def test_add_eos_token_does_not_end_a_sentencepiece_prompt(folder):
     assert load(folder).encode(TEXT, True) == [1, *pieces.encode(TEXT)]
 
 
-def test_an_encoders_prompt_is_closed():
-    assert load("google/flan-t5-small").encode("The sky", True) == [37, 5796, 1]
+def test_t5_gets_the_ids_of_its_sentencepiece_model_and_then_eos():
+    name, text = "google/flan-t5-small", " The  sky\n\nAnswer: "
+    pieces = sentencepiece.SentencePieceProcessor(hf_hub_download(name, "spiece.model"))
+    assert load(name).encode(text, True) == [*pieces.encode(text), 1]
 
 
 @pytest.mark.parametrize("kind", ["LlamaTokenizerFast", "Qwen2Tokenizer", "GPT2Tokenizer"])

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from tokenizers import pre_tokenizers
+
 from ...kernels.interface import Heads
 from ..config import parse_config
 from ..quirks import Quirks
@@ -73,4 +75,11 @@ def _parse_config(settings: dict[str, Any]) -> Any:
     return config
 
 
-QUIRKS = Quirks(_parse_config)
+def _repair_tokenizer(backend: Any) -> None:
+    """T5's SentencePiece drops a space that starts no word, and Flan-T5's tokenizer.json would keep it."""
+    if isinstance(backend.pre_tokenizer, pre_tokenizers.Metaspace):
+        steps = [pre_tokenizers.WhitespaceSplit(), backend.pre_tokenizer]
+        backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
+
+
+QUIRKS = Quirks(_parse_config, repair_tokenizer=_repair_tokenizer)
