@@ -118,7 +118,9 @@ class GenerateRequest(_message.Message):
     prompt: _builtins.str
     """Text to continue. No chat template is applied."""
     max_new_tokens: _builtins.int
-    """Unset: the rest of the context. 0: only score the prompt."""
+    """Unset: the rest of the context, or the checkpoint's own max_new_tokens if that is less.
+    0: only score the prompt.
+    """
     keep_last_prompt_tokens: _builtins.int
     """Keeps only this many tokens, at least 1, from the prompt's end. Unset: a prompt is never cut."""
     priority: _builtins.int
@@ -379,7 +381,8 @@ Global___ToolCall: _TypeAlias = ToolCall  # noqa: Y015
 class Sampling(_message.Message):
     """An unset field takes its value from the checkpoint's generation_config.json (temperature, top_p
     and top_k only if `do_sample` is true there), else is neutral. With no temperature from either
-    place, decoding is greedy, unless top_p, top_k, min_p or seed is set: then the temperature is 1.
+    place, decoding is greedy, unless `do_sample` is true or top_p, top_k, min_p or seed is set: then
+    the temperature is 1. Tokens that the checkpoint bans are never chosen freely.
 
     The order is: bias, penalties, temperature, top_k, top_p, min_p. NaN and infinity are refused.
     """
