@@ -1,6 +1,7 @@
 """The sending processes, as their parent sees them."""
 
 import multiprocessing
+import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,6 +20,7 @@ class Fleet:
     """Runs one workload at a time over several processes, each with its own connection."""
 
     def __init__(self, size: int, endpoint: Endpoint, timeout: float | None) -> None:
+        os.environ["PYTHONSAFEPATH"] = "1"  # or a file in the working folder could stand in for a module
         context = multiprocessing.get_context("spawn")  # grpc does not survive a fork
         self._taken = context.Value("q", 0)  # how many requests the closed loop has handed out
         self._pipes: list[Connection] = []

@@ -84,6 +84,13 @@ def test_a_real_server_misses_its_cache_on_each_run_of_a_file(slotline, smol, tm
     assert counts == [(12, 5, 4)] * 2  # only a run's second request finds its prompt, less one token
 
 
+def test_no_process_imports_from_the_working_folder(slotline, scripted, tmp_path, monkeypatch):
+    (tmp_path / "multiprocessing.py").write_text("raise SystemExit(3)")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("PYTHONSAFEPATH", raising=False)
+    assert runs(slotline(scripted, "bench", "single", "--json"))
+
+
 def test_one_closed_loop_spans_the_processes(slotline, scripted):
     """One request stalls until all the others have ended, so its process must not hold any of them back."""
     answer, others_done, lock, started = scripted.answer, threading.Event(), threading.Lock(), []

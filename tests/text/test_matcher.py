@@ -26,3 +26,11 @@ def test_any_walk_through_the_masks_spells_a_match(tokenizer):
             matcher.advance(token)
         text = tokenizer.wrapped.decode(tokenizer.anchor + ids, clean_up_tokenization_spaces=False)
         assert re.fullmatch("a" + PATTERN, text)
+
+
+def test_no_module_is_imported_from_the_working_folder(tokenizers, tmp_path, monkeypatch):
+    for module in ("json", "llguidance"):
+        (tmp_path / f"{module}.py").write_text("raise SystemExit(3)")
+    monkeypatch.chdir(tmp_path)
+    compiler = Compiler(tokenizers["sentencepiece"], 330, frozenset([2]))
+    assert any(asyncio.run(compiler.compile(Regex("a"), None, (), "constraint.regex", None)).mask)

@@ -39,9 +39,10 @@ class Trials:
             while (child := self._idle.pop()).poll() is not None:
                 pass
             return child
-        # In a session of its own, Ctrl-C leaves it to the calls that are draining.
+        # -P, so that no file in the working folder can stand in for a module. In a session of its own, Ctrl-C
+        # leaves it to the calls that are draining.
         child = subprocess.Popen(
-            [sys.executable, "-m", __name__],
+            [sys.executable, "-P", "-m", __name__],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
