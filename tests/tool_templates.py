@@ -1,8 +1,19 @@
 """Small chat templates that write tools and calls as three families of checkpoints do."""
 
+from pathlib import Path
+
+import pytest
 from slotline.server.text.tools import formats
 
 from tests import folders
+
+
+def real_template(name):
+    """A published checkpoint's template. They are not ours to copy, so they lie beside the checkout."""
+    file = Path(__file__).parents[2] / "shared" / "templates" / f"{name}.jinja"
+    if not file.exists():
+        pytest.skip(f"needs the published template at {file}")
+    return file.read_text(encoding="utf-8")
 
 
 def _template(tools, calls, result):

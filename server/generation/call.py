@@ -213,7 +213,8 @@ class Call:
         self.reason = self._transcript.finish_reason(self.reason)
         stops, sampling = self._transcript.stops, self.request.sampling
         seed = sampling.seed if sampling.temperature else None
-        return Finish(self.reason, stops.match if stops else "", self.usage, self.timing, seed)
+        broke = self.reason is FinishReason.STOP and self._transcript.stop_broke_constraint()
+        return Finish(self.reason, stops.match if stops else "", self.usage, self.timing, seed, broke)
 
     def summary(self, query: Query) -> Generation | None:
         """For telemetry, once its transport leaves. None if it was refused or left before it was queued."""

@@ -51,6 +51,7 @@ class Finish:
     usage: Usage
     timing: Timing
     seed: int | None  # None if decoding was greedy
+    broke_constraint: bool = False  # a stop cut the answer before its constraint was met
 
 
 @dataclass(slots=True)

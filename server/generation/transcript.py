@@ -53,7 +53,10 @@ class Transcript:
     def scan(self, token: int) -> bool:
         """Looks for stop strings, after each token. Returns whether this one completes a match."""
         assert self.stops is not None
-        self.stops.add(self._decode([token]), may_match=len(self.ids) > self._request.min_new_tokens)
+        assert self._detokenizer is not None
+        # A stop id has ended the answer already.
+        special = "" if token in self._request.stop_ids else self._detokenizer.left_out(token)
+        self.stops.add(self._decode([token]), len(self.ids) > self._request.min_new_tokens, special)
         return bool(self.stops.match)
 
     def take(self, ended: bool) -> Delta:
@@ -86,6 +89,18 @@ class Transcript:
         """Refines the reason why generation ended, once everything has been taken."""
         called = self._calls is not None and self._calls.found
         return FinishReason.TOOL_CALLS if called and reason is FinishReason.EOS else reason
+
+    def stop_broke_constraint(self) -> bool:
+        """Whether the text before the stop that ended it is only the start of what its constraint allows."""
+        matcher = self._request.constraint
+        if not isinstance(matcher, Matcher):
+            return False
+        if self.stops is None or not self.stops.match:
+            return not matcher.could_end(self.ids[:-1], "")
+        if self._calls is not None and self._calls.closed_by(self.stops.match):
+            return False
+        assert self._detokenizer is not None
+        return not matcher.could_end(*self._detokenizer.without(self.ids, self.stops.cut))
 
     def _decode(self, ids: Sequence[int]) -> str:
         assert self._detokenizer is not None

@@ -6,14 +6,14 @@ from typing import Any, ClassVar
 
 from ..errors import CallError
 from ..generation.call import Call
-from ..generation.delta import FinishReason
+from ..generation.delta import Finish, FinishReason
 from ..generation.model import ServedModel
 from ..generation.query import Query
 from . import statuses
 from .bodies import Fields
 from .reply import Reply
 
-FINISH_REASONS = {
+_FINISH_REASONS = {
     FinishReason.EOS: "stop",
     FinishReason.STOP: "stop",
     FinishReason.LENGTH: "length",
@@ -42,6 +42,13 @@ class Api(Fields):
     @classmethod
     def describe(cls, error: CallError) -> dict[str, Any]:
         return statuses.describe(error, cls.names)
+
+
+def finish_reason(finish: Finish | None) -> str | None:
+    if finish is None:
+        return None
+    # EOS is `stop` too, so a client would take half an object for a whole one.
+    return "length" if finish.broke_constraint else _FINISH_REASONS[finish.reason]
 
 
 def finite(logprob: float) -> float:

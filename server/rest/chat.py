@@ -13,7 +13,7 @@ from ..generation.delta import TokenLogprob
 from ..generation.model import ServedModel
 from ..generation.query import Query
 from ..text.conversation import Chat, Message, Tool, ToolCall
-from .api import FINISH_REASONS, finite
+from .api import finish_reason, finite
 from .bodies import Fields, Integer, Many
 from .openai import Completion
 
@@ -120,6 +120,8 @@ class ChatCompletion(Completion):
         query.logprobs, query.top_logprobs = self.logprobs, self.top_logprobs
         if chat.require_tool_call:  # The answer is calls alone, with no text for a format to describe.
             query.constraint = None
+        elif (format := self.response_format) and format.type == "json_schema" and format.json_schema:
+            chat.shown_schema = format.json_schema.shown()
         return self.repeat([query])
 
     def _chat(self) -> Chat:
@@ -159,7 +161,7 @@ class ChatCompletion(Completion):
                     "index": index,
                     "delta" if self.stream else "message": message,
                     "logprobs": {"content": logprobs} if self.logprobs else None,
-                    "finish_reason": delta.finish and FINISH_REASONS[delta.finish.reason],
+                    "finish_reason": finish_reason(delta.finish),
                 }
                 message, pieces, logprobs = {}, [], []
 

@@ -13,7 +13,7 @@ from ..generation.model import ServedModel
 from ..generation.query import Query
 from ..text.detokenizer import Detokenizer
 from ..text.tokenizer import Tokenizer
-from .api import FINISH_REASONS, finite
+from .api import finish_reason, finite
 from .bodies import Integer, Many
 from .openai import Completion
 from .options import CHOICES, Prompt
@@ -74,7 +74,7 @@ class TextCompletion(Completion):
                     "index": index,
                     "text": "".join(pieces),
                     "logprobs": table and table.take(),
-                    "finish_reason": delta.finish and FINISH_REASONS[delta.finish.reason],
+                    "finish_reason": finish_reason(delta.finish),
                 }
                 pieces.clear()
 

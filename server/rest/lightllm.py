@@ -14,7 +14,7 @@ from ..generation.model import ServedModel
 from ..generation.query import ID_HEADER, Query
 from ..text.constraints.kinds import JsonSchema, Regex
 from ..text.detokenizer import Detokenizer
-from .api import FINISH_REASONS, Api, finite
+from .api import Api, finish_reason, finite
 from .bodies import Integer, OneOrMany, Unsupported
 from .options import Options, Prompt, seed_of
 from .reply import Reply
@@ -103,13 +103,16 @@ class Generate(Api):
         each: dict[str, list[Any]] = {"count_output_tokens": [], "finish_reason": []}
         for call in calls:
             if self.parameters.return_details:
-                tokens = [token async for token, _ in self._tokens(call, model)]
+                events = [event async for event in self._tokens(call, model)]
+                tokens, reason = [token for token, _ in events], events[-1][1]
                 each.setdefault("tokens", []).append(tokens)
                 texts.append("".join(token["text"] for token in tokens))
             else:
-                texts.append("".join([delta.text async for delta in call]))
+                deltas = [delta async for delta in call]
+                reason = finish_reason(deltas[-1].finish)
+                texts.append("".join(delta.text for delta in deltas))
             each["count_output_tokens"].append(call.usage.generated_tokens)
-            each["finish_reason"].append(call.reason and FINISH_REASONS[call.reason])
+            each["finish_reason"].append(reason)
         content = {"generated_text": texts, "prompt_tokens": calls[0].usage.prompt_tokens}
         content |= each if len(calls) > 1 else {name: values[0] for name, values in each.items()}
         await reply.json(to_json(content))
@@ -151,7 +154,7 @@ class Generate(Api):
                     "count_output_tokens": count,
                     "prompt_tokens": call.usage.prompt_tokens,
                 }
-                yield details, None if finish is None else FINISH_REASONS[finish.reason]
+                yield details, finish_reason(finish)
 
 
 class GenerateStream(Generate):

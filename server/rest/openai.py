@@ -27,6 +27,15 @@ class StreamOptions(Fields):
 
 class NamedSchema(Fields):
     definition: dict[str, Any] = Field({}, alias="schema")
+    description: str = ""
+
+    def shown(self) -> str:
+        """OpenAI's description of the format is for the model too."""
+        own = self.definition.get("description")
+        both = f"{self.description}\n{own}" if own and own != self.description else self.description
+        return to_json(
+            self.definition | {"description": both} if self.description else self.definition
+        ).decode()
 
 
 class ResponseFormat(Fields):

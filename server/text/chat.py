@@ -1,19 +1,25 @@
 """Renders a conversation with the checkpoint's template, in transformers' sandbox, and tokenizes it."""
 
 import inspect
+import json
 import re
+from collections.abc import Callable, Container
+from contextlib import suppress
 from typing import Any
 
 from .. import limits
-from ..errors import invalid, quote
+from ..errors import CallError, invalid, quote
 from .conversation import Chat, Message
+from .json_text import read_object
 from .special_tokens import SpecialTokenGuard
 from .tokenizer import Tokenizer
 from .tools import inputs
 from .tools.support import ToolSupport, ignored_tools
 
 _ROLE = re.compile(r"[\w.-]{1,64}")
-_UNTRUSTED_ROLES = ("user", "tool")
+_TRUSTED_ROLES = ("system", "developer")
+_SCHEMA_HEADING = "Answer in JSON that fits this schema:"
+_TURNS = [Message(role, "Hello") for role in ("system", "user", "assistant", "user")]
 
 
 class ChatTemplate:
@@ -24,7 +30,18 @@ class ChatTemplate:
         self._reserved = {"self", "messages", "conversations", *self._wrapped.special_tokens_map}
         self._reserved.update(inspect.signature(self._wrapped.apply_chat_template).parameters)
         self._reserved.remove("documents")
+        self._answer_markup: Container[str] = ()
         self.tools = ToolSupport(tokenizer, self._render)
+        self._answer_markup = self._guard.markup - self._turn_markup()
+
+    def _turn_markup(self) -> set[str]:
+        """What opens and closes turns. A model can be led to spell it in an answer that is sent back."""
+        for turns in (_TURNS, _TURNS[1:]):  # Some templates take no system message.
+            with suppress(CallError):
+                found = self._guard.find(self._render(Chat(turns)) + (self._wrapped.eos_token or ""))
+                # Some put an empty thought in every turn, and look for a real one in the message.
+                return {name for name in found if "think" not in name.lower()}
+        return self._guard.markup
 
     def check(self, chat: Chat, max_bytes: int) -> None:
         """The checks that are quick enough for the event loop."""
@@ -34,6 +51,7 @@ class ChatTemplate:
         calls = [call for message in chat.messages for call in message.tool_calls]
         limits.check_tool_calls(len(calls))
         texts = [message.content for message in chat.messages] + [call.arguments_json for call in calls]
+        texts.append(chat.shown_schema)
         limits.check_bytes("chat", sum(len(text.encode()) for text in texts), max_bytes)
         for index, message in enumerate(chat.messages):
             if not _ROLE.fullmatch(message.role):
@@ -54,32 +72,70 @@ class ChatTemplate:
         return self._guard.encode(rendered)
 
     def _render(self, chat: Chat) -> str:
-        guarded = () if chat.allow_special_tokens else _UNTRUSTED_ROLES
-        messages = [self._message(i, m, m.role.lower() in guarded) for i, m in enumerate(chat.messages)]
+        messages = [_message(index, message) for index, message in enumerate(chat.messages)]
         tools = [inputs.template_tool(index, tool) for index, tool in enumerate(chat.tools)]
-        try:
+        arguments = dict(chat.template_arguments)
+        schema = read_object("constraint.json_schema", chat.shown_schema) if chat.shown_schema else None
+
+        def render(messages: list[dict[str, Any]]) -> str:
             rendered: str = self._wrapped.apply_chat_template(
                 messages,
                 tools=tools or None,
                 tokenize=False,
                 add_generation_prompt=not chat.continue_final_message,
                 continue_final_message=chat.continue_final_message,
-                **chat.template_arguments,
+                **arguments,
             )
+            return rendered
+
+        try:
+            if not chat.allow_special_tokens:
+                messages = list(map(self._guarded, messages))
+                tools, schema = self._guard.hide([tools, schema])
+                if "documents" in arguments:
+                    arguments["documents"] = self._guard.hide(arguments["documents"])
+            return render(messages) if schema is None else _render_with_schema(render, messages, schema)
         except Exception as error:  # A template is a program, and may raise anything.
             reason = quote(self._guard.reveal(str(error)), limit=200)
             raise invalid("chat", f"was rejected by the model's template: {reason}") from error
-        return rendered
 
-    def _message(self, index: int, message: Message, guarded: bool) -> dict[str, Any]:
-        hide = self._guard.hide if guarded else str
-        fields: dict[str, Any] = {"role": message.role, "content": hide(message.content)}
-        # Templates tell the kinds of message apart by which keys they have.
-        if message.tool_call_id:
-            fields["tool_call_id"] = hide(message.tool_call_id)
-        if message.tool_calls:
-            fields["tool_calls"] = [
-                inputs.template_call(f"chat.messages[{index}].tool_calls[{number}]", call)
-                for number, call in enumerate(message.tool_calls)
-            ]
-        return fields
+    def _guarded(self, message: dict[str, Any]) -> dict[str, Any]:
+        role = message["role"].lower()
+        if role in _TRUSTED_ROLES:
+            return message
+        kept = self._answer_markup if role == "assistant" else ()
+        return {
+            key: self._guard.hide(value, kept if key == "content" else ()) for key, value in message.items()
+        }
+
+
+def _message(index: int, message: Message) -> dict[str, Any]:
+    fields: dict[str, Any] = {"role": message.role, "content": message.content}
+    # Templates tell the kinds of message apart by which keys they have.
+    if message.tool_call_id:
+        fields["tool_call_id"] = message.tool_call_id
+    if message.tool_calls:
+        fields["tool_calls"] = [
+            inputs.template_call(f"chat.messages[{index}].tool_calls[{number}]", call)
+            for number, call in enumerate(message.tool_calls)
+        ]
+    return fields
+
+
+def _render_with_schema(
+    render: Callable[[list[dict[str, Any]]], str], messages: list[dict[str, Any]], schema: dict[str, Any]
+) -> str:
+    """The system message does best in benchmarks/extraction.py, and there calls share it as a prefix."""
+    shown = f"{_SCHEMA_HEADING}\n{json.dumps(schema, ensure_ascii=False)}"
+    first, *rest = messages
+    if first["role"] in _TRUSTED_ROLES:
+        opening = [first | {"content": f"{first['content']}\n\n{shown}"}]
+    else:
+        opening = [{"role": "system", "content": shown}, first]
+    with suppress(Exception):
+        if _SCHEMA_HEADING in (rendered := render(opening + rest)):
+            return rendered
+    # Some templates refuse a system message, and some drop it.
+    user = next((message for message in messages if message["role"] == "user"), first)
+    user["content"] = f"{shown}\n\n{user['content']}"
+    return render(messages)

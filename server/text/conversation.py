@@ -34,6 +34,7 @@ class Chat:
     template_arguments: Mapping[str, Any] = field(default_factory=dict)
     continue_final_message: bool = False
     allow_special_tokens: bool = False
+    shown_schema: str = ""  # a JSON Schema that the model is asked to follow
 
     tools: Sequence[Tool] = ()
     require_tool_call: bool = False

@@ -33,6 +33,19 @@ class Detokenizer:
         self._pending = data[used:]
         return text
 
+    def left_out(self, token: int) -> str:
+        """The name of a special token that adds no text. For any other token, nothing."""
+        return "" if self._spell(token) else self._tokenizer.spellings(True)[token].decode(errors="replace")
+
+    def without(self, ids: Sequence[int], end: str) -> tuple[Sequence[int], str]:
+        """Takes this end off the text of all the ids added. Returns whole ids, and the text after them."""
+        spell = self._tokenizer.spellings(keep_special=True)
+        count, tail, size = len(ids), b"", len(end.encode()) + len(self._pending)
+        while count and (len(tail) < size or (tail and tail[0] & 0xC0 == 0x80)):  # inside a character
+            count -= 1
+            tail = spell[ids[count]] + tail
+        return ids[:count], tail[: len(tail) - size].decode(errors="replace")
+
     def flush(self) -> str:
         """Returns U+FFFD if the last character was cut off."""
         return self._pending.decode(errors="replace")

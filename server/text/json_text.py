@@ -1,9 +1,14 @@
-"""Reads the JSON that callers send as text: schemas, and the arguments of earlier tool calls."""
+"""JSON as text: reading the schemas and arguments that callers send, and spacing what a model writes."""
 
 import json
 from typing import Any, NoReturn
 
 from ..errors import invalid
+
+# Enough for deep indentation. Without a bound, a model that is kept from what it wants can stall for ever.
+SPACE = r"[ \t\r\n]{1,40}"
+# Opens a Lark grammar that allows it between tokens. By default it could repeat.
+SPACED_LARK = f'%llguidance {{"ignore_once": true}}\n%ignore /{SPACE}/\n'
 
 
 def read_object(field: str, text: str) -> dict[str, Any]:

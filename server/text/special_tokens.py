@@ -1,29 +1,38 @@
-"""Keeps an end user's text from becoming special tokens, with which it could forge a chat turn.
+"""Keeps text from outside from becoming a template's markup, with which it could forge a chat turn.
 
-Before a template is rendered, each special token that the user spelled is swapped for a secret code. Any
-special token in the rendered text is then the template's own, and the codes are tokenized as the text that
-they stand for.
+Markup is the special tokens, and the other added tokens that the template uses. Before rendering, each that the
+outside text spells is swapped for a secret code. Any markup in the rendered text is then the template's own,
+and the codes are tokenized as the text that they stand for.
 """
 
 import re
 import secrets
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Mapping
 from itertools import groupby
+from typing import Any
 
 from .tokenizer import Tokenizer
+
+_BRACKETED = re.compile(r"<[|\uff5c].+[|\uff5c]>")  # A template may put these together, from a role's name.
+_WORDS_OR_SIGNS = re.compile(r"[\w\s]*|\s*\S{,2}\s*")  # In a template's source, these are only chance.
 
 
 class SpecialTokenGuard:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         wrapped = tokenizer.wrapped
-        names = {token.content for token in wrapped.added_tokens_decoder.values() if token.special}
+        template = wrapped.chat_template or ""
+        source = "".join(template.values()) if isinstance(template, dict) else template
+        added = wrapped.added_tokens_decoder.values()
+        names = {token.content for token in added if token.special or _is_markup(token.content, source)}
         names.update(wrapped.all_special_tokens)
         if tokenizer.backend is None:
             names.update(getattr(wrapped, "special_tokens", ()))  # where Qwen 1's own code lists them
         self._ids: dict[str, int] = {
             name: wrapped.convert_tokens_to_ids(name) for name in names if name.strip()
         }
+        self.markup = set(self._ids)
+        self._markup_ids = frozenset(self._ids.values()) - {wrapped.unk_token_id}
         self._special = re.compile(f"({_any_of(self._ids)})" if self._ids else "(?!)")
 
         # Digits pass unchanged through a template's filters and a tokenizer's normalizer.
@@ -34,17 +43,31 @@ class SpecialTokenGuard:
         if tokenizer.backend is not None:
             self._build_twin()
 
-    def hide(self, text: str) -> str:
-        return self._special.sub(lambda match: self._codes[match[0]], text)
+    def find(self, text: str) -> set[str]:
+        return set(self._special.findall(text))
+
+    def hide(self, value: Any, kept: Container[str] = ()) -> Any:
+        """Takes a text, or any JSON value. Markup that is `kept` stays."""
+        match value:
+            case str():
+                return self._special.sub(lambda m: m[0] if m[0] in kept else self._codes[m[0]], value)
+            case Mapping():
+                return {self.hide(key): self.hide(item) for key, item in value.items()}
+            case list():
+                return list(map(self.hide, value))
+        return value
 
     def reveal(self, text: str) -> str:
         return self._code.sub(lambda match: self._names.get(match[0], ""), text)
 
     def encode(self, rendered: str) -> list[int]:
         """Tokenizes a rendered chat. With nothing hidden in it, the ids are exactly the tokenizer's."""
-        if not self._code.search(rendered):
-            return self._tokenizer.encode(rendered, add_special_tokens=False)
         parts = self._special.split(rendered)  # text, special token, text, ...
+        if not self._code.search(rendered):
+            ids = self._tokenizer.encode(rendered, add_special_tokens=False)
+            # A normalizer can make markup of text that only resembles it.
+            if sum(map(self._markup_ids.__contains__, ids)) <= len(parts) // 2:
+                return ids
         parts[::2] = map(self.reveal, parts[::2])
         return self._encode_in_parts(parts) if self._tokenizer.backend is None else self._encode_whole(parts)
 
@@ -77,7 +100,7 @@ class SpecialTokenGuard:
                 self._codes.get(token.content, token.content),
                 lstrip=token.lstrip,
                 rstrip=token.rstrip,
-                normalized=token.normalized,
+                normalized=token.normalized and token.content not in self._codes,
             )
             for token_id, token in backend.get_added_tokens_decoder().items()
         }
@@ -90,6 +113,10 @@ class SpecialTokenGuard:
         }
         twin_ids = {token.content: i for i, token in self._twin.get_added_tokens_decoder().items()}
         self._real_ids |= {twin_ids[token.content]: [real] for real, token in added.items()}
+
+
+def _is_markup(token: str, template: str) -> bool:
+    return bool(_BRACKETED.fullmatch(token)) or (not _WORDS_OR_SIGNS.fullmatch(token) and token in template)
 
 
 def _any_of(words: Iterable[str]) -> str:

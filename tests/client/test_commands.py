@@ -27,7 +27,7 @@ def test_generate_with_a_constraint(slotline, smol, tmp_path):
 
     assert answer("--choice", "Berlin", "--choice", "Paris") == "Paris\n"
     assert answer("--regex", "It is [A-Z][a-z]{4}") == "It is Paris\n"
-    assert answer("--json-schema", ' {"const": [1, 2]}') == "[1,2]\n"
+    assert answer("--json-schema", ' {"const": [1, 2]}') == "[1, 2]\n"
     for option, content in {"--json-schema": '{"const": 7}', "--lark-grammar": 'start: "7"'}.items():
         (tmp_path / "form").write_text(f"{content}\n\n", encoding="utf-8-sig", newline="\r\n")
         assert answer(option, tmp_path / "form") == "7\n"

@@ -6,7 +6,6 @@ from unittest import mock
 import jsonschema
 import pytest
 from slotline.client import Client
-from slotline.server.generation.query import Query
 from slotline.server.text.constraints import grammars
 from slotline.server.text.conversation import Chat, Message, Tool
 from slotline.v1 import inference_pb2 as pb
@@ -138,7 +137,7 @@ def test_tools_and_a_constraint_allow_either(server):
     schema = {"properties": {"name": {"const": 1}}, "required": ["name"], "additionalProperties": False}
     fields = {"constraint": {"json_schema": json.dumps(schema | {"type": "object"})}}
     answers = sample(server, 16, chat={"messages": QUESTION, "tools": TOOLS[2:]}, **fields)
-    assert {answer.text for answer in answers} == {"", '{"name":1}'}
+    assert {"".join(answer.text.split()) for answer in answers} == {"", '{"name":1}'}
     for answer in answers:
         if not answer.text:
             check_calls(answer)
@@ -148,9 +147,11 @@ def strict_tools_allow(server, text, spell_markers=False):
     """Only OpenAI's route has `strict`, so this walks the masks of the query that it would make."""
     model = server.server.generator.model
     tools = [Tool("get_weather", "", json.dumps(WEATHER), strict=True), Tool("now")]
-    query = Query(Chat([Message(**QUESTION[0])], tools=tools))
-    field = grammars.constrained_field(query)
-    matcher = asyncio.run(model.require_compiler(field).compile(query, field, model.chat_template.tools))
+    chat = Chat([Message(**QUESTION[0])], tools=tools)
+    field = grammars.constrained_field(None, chat)
+    matcher = asyncio.run(
+        model.require_compiler(field).compile(None, chat, (), field, model.chat_template.tools)
+    )
     special = {} if spell_markers else model.chat_template.tools.special_markers
     tokens = []
     for piece in re.split(f"({'|'.join(map(re.escape, special)) or '$^'})", text):
@@ -249,7 +250,7 @@ def test_as_many_tools_as_allowed_can_be_required(server):
     tools = [{"name": f"f{i}", "parameters_json_schema": '{"const":{}}'} for i in range(128)]
     chat = {"messages": QUESTION, "tools": tools, "require_tool_call": True}
     [answer] = sample(server, 1, chat=chat)
-    assert {call.arguments_json for call in answer.tool_calls} == {"{}"}
+    assert {"".join(call.arguments_json.split()) for call in answer.tool_calls} == {"{}"}
 
 
 def test_smollm2s_template_ignores_tools_so_they_are_refused(tiny):

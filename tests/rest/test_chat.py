@@ -117,8 +117,8 @@ def test_a_response_format_is_enforced(web):
     ):
         assert {(type(c.message.parsed), c.finish_reason) for c in completion.choices} == {(Trip, "stop")}
     close = {str(web.tokenize("{}")[0]): 100}
-    answer = chat(web, response_format={"type": "json_object"}, logit_bias=close, max_tokens=9).choices[0]
-    assert (answer.message.content, answer.finish_reason) == ("{}", "stop")
+    answer = chat(web, response_format={"type": "json_object"}, logit_bias=close, max_tokens=50).choices[0]
+    assert (answer.message.content.strip(), answer.finish_reason) == ("{}", "stop")
 
 
 def test_a_named_tool_is_called_and_its_result_goes_back_in(web):

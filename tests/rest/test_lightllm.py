@@ -88,7 +88,8 @@ def test_eos_stop_ids_and_the_least_length(web):
 def test_constraints(web):
     assert generate(web, regular_constraint="yes|no")["generated_text"] in (["yes"], ["no"])
     for schema in ({"const": [1]}, '{"const": [1]}'):
-        assert generate(web, guided_json=schema)["generated_text"] == ["[1]"]
+        [text] = generate(web, guided_json=schema, max_new_tokens=200)["generated_text"]
+        assert "".join(text.split()) == "[1]"
 
 
 def test_an_error_also_has_lightllms_message(web):

@@ -54,17 +54,19 @@ def test_every_route_gives_grpcs_tokens(web, sampling):
 
 def test_every_route_gives_grpcs_constrained_answer(web):
     schema, sampling = Ticket.model_json_schema(), {"temperature": 1.5, "seed": 4}
-    chat = {"messages": HELLO}
+    # Only the chat route shows the schema, so the others are sent what it adds.
+    shown = f"Answer in JSON that fits this schema:\n{json.dumps(schema)}"
+    chat = {"messages": [{"role": "system", "content": shown}, *HELLO]}
     ids = list(web.grpc.tokenizer.Tokenize(TokenizeRequest(chat=chat)).token_ids)
     expected = web.grpc.generate(chat=chat, sampling=sampling, constraint={"json_schema": json.dumps(schema)})
     Ticket.model_validate_json(expected.text)
 
     form = {"type": "json_schema", "json_schema": {"schema": schema}}
-    fields = sampling | {"max_tokens": 99, "response_format": form}
-    [choice] = web.post("/v1/chat/completions", **chat, **fields)["choices"]
+    fields = sampling | {"max_tokens": 400, "response_format": form}
+    [choice] = web.post("/v1/chat/completions", messages=HELLO, **fields)["choices"]
     assert choice["message"]["content"] == expected.text
     assert web.post("/v1/completions", prompt=ids, **fields)["choices"][0]["text"] == expected.text
-    parameters = sampling | {"do_sample": True, "max_new_tokens": 99, "guided_json": schema}
+    parameters = sampling | {"do_sample": True, "max_new_tokens": 400, "guided_json": schema}
     assert web.post("/generate", inputs=ids, parameters=parameters)["generated_text"] == [expected.text]
     events = web.events("/generate_stream", inputs=ids, parameters=parameters)
     assert [event["token"]["id"] for event in events] == list(expected.token_ids)

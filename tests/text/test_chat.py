@@ -6,7 +6,7 @@ from slotline.server.text.tokenizer_loading import load_chat_template
 
 from tests.folders import save_config
 from tests.text.conftest import load
-from tests.tool_templates import FORMATS, TEMPLATES
+from tests.tool_templates import FORMATS, TEMPLATES, real_template
 
 TURNS = "{% for m in messages %}START{{ m.role }}\n{{ m.content | trim }}END\n{% endfor %}"
 
@@ -162,3 +162,23 @@ def test_a_checkpoint_may_have_a_second_template_for_tools(tokenizers, monkeypat
     template.check(Chat(history, tools=WITH_TOOLS.tools), max_bytes=100)
     with pytest.raises(CallError, match="would be lost"):
         template.check(Chat(history), max_bytes=100)
+
+
+@pytest.mark.parametrize("system", [[], [Message("system", "Be brief.")]])
+@pytest.mark.parametrize(
+    "name", ["qwen3", "llama-3.1", "gemma-4", "gpt-oss", "mistral-nemo", "deepseek-r1-distill", "glm-4.7"]
+)
+def test_a_shown_schema_is_in_the_prompt_once(tokenizers, template_of, name, system):
+    tokenizer, schema = tokenizers["byte-level"], '{"description": "Grüße"}'
+    chat = Chat([*system, Message("user", "Hi there")], shown_schema=schema)
+    prompt = tokenizer.wrapped.decode(template_of(tokenizer, real_template(name)).encode(chat))
+    assert prompt.count(schema) == 1 and all(message.content in prompt for message in chat.messages)
+
+
+@pytest.mark.parametrize("instead", ["", "{{ raise_exception('No system role.') }}"])
+def test_a_template_without_a_system_role_shows_the_schema_too(tokenizers, template_of, instead):
+    source = "{% for m in messages %}{% if m.role == 'system' %}INSTEAD{% else %}{{ m.content }}{% endif %}"
+    tokenizer = tokenizers["byte-level"]
+    template = template_of(tokenizer, source.replace("INSTEAD", instead) + "{% endfor %}")
+    ids = template.encode(Chat([Message("user", "Hi")], shown_schema='{"title":"Trip"}'))
+    assert tokenizer.wrapped.decode(ids).endswith('{"title": "Trip"}\n\nHi')

@@ -29,3 +29,20 @@ def test_it_agrees_with_searching_the_whole_text(strings, pieces, muted):
         held = text.removeprefix(sent)
         assert not held or any(string.startswith(held) and string != held for string in strings)
     assert sent + scanner.take(final=True) == text
+
+
+def scan(strings, *pieces):
+    """A piece in angle brackets is a special token."""
+    scanner = StopScanner(strings)
+    for piece in pieces:
+        if not scanner.match:
+            scanner.add("", True, special=piece) if piece.startswith("<") else scanner.add(piece, True)
+    return scanner.take(final=True), scanner.match
+
+
+def test_a_special_token_matches_only_a_string_that_spells_it_whole():
+    assert scan(["\n<s>user"], "a\n", "<s>", "user", "b") == ("a", "\n<s>user")
+    assert scan(["\n<s>user"], "a\n", "<s>", "us", "b") == ("a\nusb", "")
+    assert scan(["\n<s>user"], "a\n", "<s>") == ("a\n", "")
+    assert scan(["s", "<s>user"], "a", "<s>", "b") == ("ab", "")
+    assert scan(["ab"], "a", "<s>", "b") == ("", "ab")

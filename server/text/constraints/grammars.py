@@ -8,7 +8,7 @@ import llguidance
 from ... import limits
 from ...errors import invalid
 from ..conversation import Chat, Tool
-from ..json_text import read_object
+from ..json_text import SPACE, read_object
 from ..tools import inputs
 from ..tools.support import ToolSupport
 from . import schemas
@@ -53,9 +53,10 @@ def write(constraint: Constraint | None, chat: Chat | None, field: str, support:
     """Each schema is a grammar of its own, so that its `$ref`s stay its own."""
     parts: list[dict[str, Any]] = []
     starts, rules = [], ""
+    space = f"SPACE: /{SPACE}/\n" if isinstance(constraint, JsonSchema) else ""
     if constraint is not None:
-        parts.append({"name": "answer", **_answer(constraint, field)})
-        starts.append("@answer")
+        parts += _answer(constraint, field)
+        starts.append("SPACE? @answer SPACE?" if space else "@answer")
     if chat is not None and chat.tools:
         assert support is not None
         free = constraint is None and not chat.require_tool_call  # only its strict tools constrain it
@@ -63,12 +64,12 @@ def write(constraint: Constraint | None, chat: Chat | None, field: str, support:
         for index, tool in enumerate(chat.tools):
             if chat.required_tool in ("", tool.name):
                 schema = {"type": "object"} if free and not tool.strict else _arguments(index, tool)
-                parts.append({"name": f"tool_{index}", **schemas.grammar(schema, field)})
+                parts += schemas.grammars(f"tool_{index}", schema, field)
                 symbols[tool.name] = f"@tool_{index}"
         several = not (chat.required_tool or chat.single_tool_call)
         rules = _call_rules(support, symbols, several, free)
-        starts += ["calls", "TEXT"] if free else ["calls"]
-    top = {"lark_grammar": f"{_OPTIONS}start: {' | '.join(starts)}\n{rules}"}
+        starts += ["calls", "TEXT"] if free else ["SPACE? calls" if space else "calls"]
+    top = {"lark_grammar": f"{_OPTIONS}start: {' | '.join(starts)}\n{space}{rules}"}
     return json.dumps({"grammars": [top, *parts]})
 
 
@@ -92,16 +93,17 @@ def _call_rules(support: ToolSupport, symbols: dict[str, str], several: bool, fr
     return f"{rules}{opening}spelt[lazy]: TEXT {json.dumps(first)}\nTEXT: /{format.text}/\n"
 
 
-def _answer(constraint: Constraint, field: str) -> dict[str, Any]:
+def _answer(constraint: Constraint, field: str) -> list[dict[str, Any]]:
     match constraint:
         case JsonSchema(text):
-            return schemas.grammar(read_object(field, text), field)
+            return schemas.grammars("answer", read_object(field, text), field)
         case Regex(text):
             if (len(text) - len(text.rstrip("\\"))) % 2:  # llguidance would drop it
                 raise invalid(field, "ends in a lone backslash")
             # Whoever writes \d means 0 to 9, and not every script's digits.
-            return {"lark_grammar": f"start: /{llguidance.regex_to_lark(text, 'd')}/"}
+            lark = f"start: /{llguidance.regex_to_lark(text, 'd')}/"
         case Choices(options):
-            return {"lark_grammar": f"start: CHOICE\nCHOICE: {' | '.join(map(json.dumps, options))}"}
+            lark = f"start: CHOICE\nCHOICE: {' | '.join(map(json.dumps, options))}"
         case LarkGrammar(text):
-            return {"lark_grammar": text.removeprefix("\ufeff")}
+            lark = text.removeprefix("\ufeff")
+    return [{"name": "answer", "lark_grammar": lark}]

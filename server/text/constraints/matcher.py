@@ -1,7 +1,7 @@
 """Follows one answer through its grammar, and says which tokens may come next."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import llguidance
@@ -44,7 +44,9 @@ class Matcher:
         self, index: llguidance.LLTokenizer, grammar: str, field: str, stop_ids: Collection[int] = ()
     ) -> None:
         self._matcher = llguidance.LLMatcher(index, grammar, log_level=0, limits=_LIMITS)
+        self._index = index
         self._field = field
+        self._consumed = 0
         self._size = 4 * -(-index.vocab_size // 32)
         self._eos_byte, self._eos_bit = divmod(index.eos_token, 8)
         self._stop_bits = sum(1 << token for token in set(stop_ids))
@@ -53,10 +55,18 @@ class Matcher:
 
     def advance(self, token: int) -> None:
         self._matcher.consume_token(token)
+        self._consumed += 1
         if not self._compute_mask():
             self.error = self._explain("could not be followed to the end of the answer")
             # The cause may quote the caller, so it is not logged.
             raise RuntimeError("the constraint failed")
+
+    def could_end(self, ids: Sequence[int], rest: str) -> bool:
+        """Whether the answer's first `ids`, and then `rest`, are whole. Ask once, after it has ended."""
+        matcher = self._matcher
+        tokens = [*ids[self._consumed :], *self._index.greedy_tokenize(rest)]
+        rewound = matcher.rollback(max(0, self._consumed - len(ids)))
+        return rewound and matcher.consume_tokens(tokens) and matcher.is_accepting()
 
     def _compute_mask(self) -> bool:
         mask = self._matcher.compute_bitmask()[: self._size]

@@ -1,12 +1,30 @@
-"""Closes the gaps between what a JSON Schema means and what llguidance would enforce of it."""
+"""Writes a JSON Schema as llguidance grammars, and closes the gaps between its meaning and theirs."""
 
+import json
+import math
+import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
+from urllib.parse import unquote
 
 from ...errors import invalid
+from ..json_text import SPACE, SPACED_LARK
+from . import objects
+from .objects import Schema, TooIntricateError
 
-# No \u escapes: with them, a further key could spell a listed one and evade its schema.
-_OPTIONS = {"whitespace_flexible": False, "json_allowed_escapes": 'nrbtf\\"'}
+# A model that is denied the space or the escape that it wants writes another value instead.
+_OPTIONS = {"whitespace_pattern": SPACE, "json_allow_general_unicode_escapes": True}
+_WITHOUT_ESCAPES = {"whitespace_pattern": SPACE, "json_allowed_escapes": 'nrbtf\\"'}
+_PLAIN_KEY = r"^[^\x00-\x1f\x7f]*$"
+# A character that JSON can only write with \u, as json.dumps or a pattern spells it.
+_CONTROL = re.compile(r"\\(u00|x)(0[0-7be-f]|1[0-9a-f]|7f)", re.IGNORECASE)
+_CHARACTER_CLASS = re.compile(r"(?<!\\)\[.*?\]")
+
+_EXACT_INTEGERS = 2**53  # llguidance reads every number as a double
+_INWARDS = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum": -1}
+_ANNOTATIONS = ("title", "description", "default", "examples")
+_GROWTH = 32  # Each value has its own copy of the definitions that it uses, up to this multiple of the whole.
 
 # llguidance's formats let through 29 February of any year, the year 0000 and second 60, which parsers refuse.
 # These only add to the formats' own patterns, which check each digit and the lengths of the months.
@@ -20,21 +38,143 @@ _HOLD_DATA = ("const", "enum", "default", "examples")
 _HOLD_NAMES = ("properties", "patternProperties", "$defs", "definitions")
 
 
-def grammar(schema: dict[str, Any], field: str) -> dict[str, Any]:
-    """Changes the schema in place. Whatever is malformed is left for llguidance to refuse."""
-    for node in _subschemas(schema):
-        format, others = node.get("format"), node.get("allOf", [])
-        if isinstance(format, str) and format in _PATTERNS and isinstance(others, list):
-            node["allOf"] = [*others, {"pattern": _PATTERNS[format]}]
-        least, required = node.get("minProperties"), node.get("required", [])
-        # No grammar can keep two further keys distinct.
-        if isinstance(least, int | float) and isinstance(required, list) and least > len(required) + 1:
-            raise invalid(field, "cannot be enforced: minProperties may exceed the required keys only by one")
+def grammars(name: str, schema: Schema, field: str) -> list[dict[str, Any]]:
+    """Returns the grammar `name`, and those that it refers to.
+
+    Changes the schema in place. Whatever is malformed is left for llguidance to refuse.
+    """
+    nodes = list(_subschemas(schema))
+    for node in nodes:
+        _narrow(node, field)
+    escapes = not any(map(_hinders_escapes, nodes))
+    if not escapes and any(map(_needs_escape, nodes)):
+        raise invalid(field, "cannot be enforced: it has both patternProperties and a control character")
     # This replaces any options of the caller's, some of which would let keywords go unenforced.
-    return {"json_schema": schema | {"x-guidance": _OPTIONS}}
+    options = {"x-guidance": _OPTIONS if escapes else _WITHOUT_ESCAPES}
+
+    def write(name: str, schema: Schema) -> dict[str, Any]:
+        if escapes:
+            for node in _subschemas(schema):
+                _keep_keys_plain(node)
+        return {"name": name, "json_schema": schema | options}
+
+    try:
+        lark, values = _in_any_order(name, schema, nodes)
+    except TooIntricateError:
+        return [write(name, schema)]
+    if any("oneOf" in node for node in nodes):  # Unused, but llguidance checks that its branches differ.
+        values[f"{name}_whole"] = schema
+    return [{"name": name, "lark_grammar": lark}, *(write(*value) for value in values.items())]
 
 
-def _subschemas(schema: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def _narrow(node: Schema, field: str) -> None:
+    format, others = node.get("format"), node.get("allOf", [])
+    if isinstance(format, str) and format in _PATTERNS and isinstance(others, list):
+        node["allOf"] = [*others, {"pattern": _PATTERNS[format]}]
+    least, required = node.get("minProperties"), node.get("required", [])
+    # No grammar can keep two further keys distinct.
+    if isinstance(least, int | float) and isinstance(required, list) and least > len(required) + 1:
+        raise invalid(field, "cannot be enforced: minProperties may exceed the required keys only by one")
+
+    def check_exact(digits: str) -> None:
+        if abs(int(digits)) > _EXACT_INTEGERS:
+            raise invalid(field, "cannot be enforced: a const or enum has an integer beyond 2^53")
+
+    if "const" in node or "enum" in node:
+        json.loads(json.dumps([node.get("const"), node.get("enum")]), parse_int=check_exact)
+    for keyword, sign in _INWARDS.items():
+        bound = node.get(keyword)
+        if (
+            isinstance(bound, int)
+            and 0 < abs(bound) <= 2**64
+            and (float(bound) != bound or bound == -(2**63))
+        ):
+            node[keyword] = int(math.nextafter(bound, sign * math.inf))
+
+
+def _keep_keys_plain(node: Schema) -> None:
+    """llguidance lets a further key have \\u escapes, with which it could spell a listed key and evade its
+    schema. A key that fits a pattern has none.
+    """
+    further = node.get("additionalProperties", True)
+    if further is not False and (node.get("properties") or node.get("required")):
+        node |= {"patternProperties": {_PLAIN_KEY: further}, "additionalProperties": False}
+
+
+def _hinders_escapes(node: Schema) -> bool:
+    """Whether `_keep_keys_plain` would clash with this, so that the schema must do without \\u altogether."""
+    return bool(node.get("patternProperties")) or "/additionalProperties" in str(node.get("$ref"))
+
+
+def _needs_escape(node: Schema) -> bool:
+    """Where it may not escape a control character, llguidance leaves it out."""
+    pattern = _CHARACTER_CLASS.sub("", str(node.get("pattern")))
+    return bool(_CONTROL.search(json.dumps([node.get("const"), node.get("enum"), pattern])))
+
+
+def _in_any_order(name: str, schema: Schema, nodes: list[Schema]) -> tuple[str, dict[str, Schema]]:
+    """Returns Lark for the outermost object, and the schema of each grammar that it names for a value."""
+    if any("$id" in node for node in nodes if node is not schema) and any("$ref" in node for node in nodes):
+        raise TooIntricateError  # A reference may mean something else under each id.
+    shapes, others = objects.shapes(schema, lambda reference: _resolve(schema, reference))
+    if not any(shape.optional for shape in shapes):
+        raise TooIntricateError
+    names: dict[str, str] = {}  # by the value's schema, as text
+    room = _GROWTH * len(json.dumps(schema))
+    documents: dict[str, Schema] = {}
+
+    def symbol(value: list[Any]) -> str:
+        nonlocal room
+        parts = [_without(part, _ANNOTATIONS) for part in value if part is not True]
+        text = json.dumps({"allOf": parts} if parts else {})
+        if text not in names:
+            names[text] = f"{name}_value_{len(names)}"
+            document = documents[names[text]] = _stand_alone(json.loads(text), schema)
+            if (room := room - len(json.dumps(document))) < 0:
+                raise TooIntricateError
+        return f"@{names[text]}"
+
+    rules = {f"object_{n}": objects.rules(f"object_{n}", shape, symbol) for n, shape in enumerate(shapes)}
+    starts = [*rules, *(symbol([other]) for other in others)]
+    return f"{SPACED_LARK}start: {' | '.join(starts)}\n{''.join(rules.values())}", documents
+
+
+def _stand_alone(value: Schema, schema: Schema) -> Schema:
+    """Gives a part of a schema its own copy of all that it refers to."""
+    names: dict[str, str] = {}
+    definitions, pending = {}, [value]
+    while pending:
+        for node in _subschemas(pending.pop()):
+            if "$ref" in node:
+                target = _resolve(schema, reference := node["$ref"])
+                if reference not in names:
+                    name = names[reference] = str(len(names))
+                    definitions[name] = json.loads(
+                        json.dumps(_without(target, ("$defs", "definitions", "$id")))
+                    )
+                    pending.append(definitions[name])
+                node["$ref"] = f"#/$defs/{names[reference]}"
+    dialect = {"$schema": schema["$schema"]} if "$schema" in schema else {}
+    return value | dialect | {"$defs": definitions}
+
+
+def _resolve(schema: Schema, reference: Any) -> Any:
+    if isinstance(reference, str) and (steps := unquote(reference).split("/"))[0] == "#":
+        with suppress(LookupError, TypeError, ValueError):
+            node: Any = schema
+            for step in steps[1:]:
+                node = node[
+                    int(step) if isinstance(node, list) else step.replace("~1", "/").replace("~0", "~")
+                ]
+            return node
+    raise TooIntricateError
+
+
+def _without(node: Any, keywords: tuple[str, ...]) -> Any:
+    return {k: v for k, v in node.items() if k not in keywords} if isinstance(node, dict) else node
+
+
+def _subschemas(schema: Any) -> Iterator[Schema]:
     pending: list[Any] = [schema]
     while pending:
         node = pending.pop()

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple, Protocol
 
-from ..json_text import refuse_constant
+from ..json_text import SPACED_LARK, refuse_constant
 
 NAME = r"[A-Za-z0-9_.:/-]{1,128}"
 _ANY_TEXT = "(?s:.*)"
@@ -121,11 +121,12 @@ FORMATS: tuple[Format, ...] = (Hermes(), MistralList(), MistralNamed(), Llama3()
 
 
 def _call_rule(tools: Mapping[str, str], key: str) -> str:
-    calls = " | ".join(
-        json.dumps(f' "{name}", "{key}": ') + f" {arguments}" for name, arguments in tools.items()
-    )
-    # The lexer never backs up. Cut as JSON is, this start does not shut out an answer that is a JSON object.
-    return f'call: "{{" "\\"name\\"" ":" ({calls}) "}}"\n'
+    def string(text: str) -> str:
+        return json.dumps(json.dumps(text))
+
+    calls = " | ".join(f'{string(name)} "," {string(key)} ":" {value}' for name, value in tools.items())
+    # The lexer never backs up. Cut and spaced as JSON is, a call does not shut out a JSON answer.
+    return f'call: %lark {{\n{SPACED_LARK}start: "{{" {string("name")} ":" ({calls}) "}}"\n}}\n'
 
 
 # Values are kept as text, so their numbers need no converting.

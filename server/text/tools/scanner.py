@@ -51,6 +51,10 @@ class CallScanner:
         self.found += len(calls)
         return "".join(texts) + clear, calls
 
+    def closed_by(self, stop: str) -> bool:
+        """Whether the text ended with a whole call, and this stop string is only the markup after one."""
+        return self._after_call and stop.strip() in self._format.markers
+
     def _read(self, window: str, at: int, final: bool) -> tuple[list[Written], int]:
         try:
             written, end = self._format.read(window, at, final)
