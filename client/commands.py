@@ -155,7 +155,7 @@ def bench(
         list[str],
         typer.Argument(
             metavar="WORKLOAD",
-            help="single, chat, steady, long, prefix, or a JSON Lines or ShareGPT file.",
+            help="single, few, chat, steady, long, prefix, agent, or a JSON Lines or ShareGPT file.",
         ),
     ],
     concurrency: Annotated[

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from random import Random
 
 from slotline.v1.inference_pb2 import GenerateRequest, Tokens
@@ -13,25 +14,56 @@ class Workload:
     requests: list[GenerateRequest]
 
 
-@dataclass(frozen=True)
-class Shape:
-    concurrency: int
-    requests: int
-    lengths: Callable[[Random], tuple[int, int]]  # a request's own prompt tokens, and its new tokens
-    shared_prefix: int = 0
+Ids = Callable[[int], list[int]]  # makes so many random token ids
+Requests = list[tuple[list[int], int]]  # each one's prompt, and its number of new tokens
 
 
-def _chat_lengths(draw: Random) -> tuple[int, int]:
-    prompt, answer = draw.lognormvariate(4.9, 1.2), draw.lognormvariate(5.2, 0.9)
-    return min(max(round(prompt), 4), 1024), min(max(round(answer), 4), 1024)
+def _single(lengths: Random, ids: Ids) -> Requests:
+    return [(ids(128), 256) for _ in range(4)]
 
 
+def _few(lengths: Random, ids: Ids) -> Requests:
+    return [(ids(lengths.randint(128, 512)), lengths.randint(256, 512)) for _ in range(16)]
+
+
+def _chat(lengths: Random, ids: Ids) -> Requests:
+    def length(mu: float, sigma: float) -> int:
+        return min(max(round(lengths.lognormvariate(mu, sigma)), 4), 1024)
+
+    return [(ids(length(4.9, 1.2)), length(5.2, 0.9)) for _ in range(1000)]
+
+
+def _steady(lengths: Random, ids: Ids) -> Requests:
+    return [(ids(lengths.randint(512, 1536)), lengths.randint(128, 384)) for _ in range(256)]
+
+
+def _long(lengths: Random, ids: Ids) -> Requests:
+    return [(ids(16384), 128) for _ in range(8)]
+
+
+def _prefix(lengths: Random, ids: Ids) -> Requests:
+    system = ids(2048)
+    return [(system + ids(64), 64) for _ in range(512)]
+
+
+def _agent(lengths: Random, ids: Ids) -> Requests:
+    """Sixteen conversations on one system prompt. Each turn resends the one before, and adds to it."""
+    conversations, requests = [ids(4096)] * 16, []
+    for _ in range(8):
+        conversations = [so_far + ids(lengths.randint(256, 1792)) for so_far in conversations]
+        requests += [(prompt, lengths.randint(48, 144)) for prompt in conversations]
+    return requests
+
+
+# By name: the concurrency, and the requests.
 SHAPES = {
-    "single": Shape(1, 4, lambda _: (128, 256)),
-    "chat": Shape(1000, 1000, _chat_lengths),
-    "steady": Shape(64, 256, lambda draw: (draw.randint(512, 1536), draw.randint(128, 384))),
-    "long": Shape(8, 8, lambda _: (16384, 128)),
-    "prefix": Shape(64, 512, lambda _: (64, 64), shared_prefix=2048),
+    "single": (1, _single),
+    "few": (8, _few),
+    "chat": (1000, _chat),
+    "steady": (64, _steady),
+    "long": (8, _long),
+    "prefix": (64, _prefix),
+    "agent": (16, _agent),
 }
 
 
@@ -41,11 +73,8 @@ def random_ids(draw: Random, vocab_size: int, count: int) -> list[int]:
 
 
 def built_in(name: str, vocab_size: int, seed: str) -> Workload:
-    shape, lengths, ids = SHAPES[name], Random(name), Random(f"{name} {seed}")
-    prefix = random_ids(ids, vocab_size, shape.shared_prefix)
-    requests = []
-    for _ in range(shape.requests):
-        own, new = shape.lengths(lengths)
-        prompt = Tokens(ids=prefix + random_ids(ids, vocab_size, own))
-        requests.append(GenerateRequest(tokens=prompt, max_new_tokens=new))
-    return Workload(shape.concurrency, requests)
+    concurrency, make = SHAPES[name]
+    requests = make(Random(name), partial(random_ids, Random(f"{name} {seed}"), vocab_size))
+    return Workload(
+        concurrency, [GenerateRequest(tokens=Tokens(ids=ids), max_new_tokens=new) for ids, new in requests]
+    )
