@@ -11,6 +11,7 @@ from ..kernels.quantized import Matrix
 from ..models.linear import Linear, Writer
 from ..models.spec import Spec
 from ..models.tensor_names import TensorNames
+from ..models.weights import Split
 from . import quantization
 from .sources import Cut, Shape, Source, Wanted
 
@@ -25,7 +26,7 @@ class Recipe:
 
 
 class LoadedWeights:
-    """`by_head`, `summed` and `_cut` are where sharding.py steps in."""
+    """The `Weights` of a model on one rank. sharding.py has those of several."""
 
     def __init__(self, source: Source, recipe: Recipe) -> None:
         self.kernels = recipe.kernels
@@ -36,14 +37,14 @@ class LoadedWeights:
         self._tensor_names = recipe.tensor_names
         self._quantize = recipe.quantize
 
-    def tensor(self, part: str, layer: int, shape: Shape, kind: str = "weight") -> Tensor:
-        wanted = self._wanted(part, layer, shape, kind)
+    def tensor(self, part: str, layer: int, shape: Shape, split: Split = None) -> Tensor:
+        wanted = self._wanted(part, layer, "weight", shape, split)
         return self._source.tensor(wanted, torch.float32 if wanted.stored.offset else self.dtype)
 
-    def matrix(self, part: str, layer: int, shape: Shape) -> Matrix:
+    def matrix(self, part: str, layer: int, shape: Shape, split: Split = None) -> Matrix:
         if self._quantize is None:
-            return self.tensor(part, layer, shape)
-        wanted = self._wanted(part, layer, shape, "weight")
+            return self.tensor(part, layer, shape, split)
+        wanted = self._wanted(part, layer, "weight", shape, split)
         return quantization.load(self._source, wanted, self.dtype, self._quantize)
 
     def computed(self, make: Callable[[], Tensor]) -> Tensor:
@@ -52,7 +53,7 @@ class LoadedWeights:
 
     def norm(self, part: str, layer: int = 0, *, centered: bool = False, width: int = 0) -> Norm:
         shape = (width or self._spec.hidden_size,)
-        bias = self.tensor(part, layer, shape, "bias") if centered else None
+        bias = self._bias(part, layer, shape[0], None) if centered else None
         return Norm(self.tensor(part, layer, shape), self._spec.norm_eps, bias, centered)
 
     def linear(
@@ -60,14 +61,15 @@ class LoadedWeights:
         part: str,
         layer: int,
         shape: tuple[int, int],
+        split: Split = None,
         *,
         bias: bool = False,
         norm: Norm | None = None,
         activation: Activation | None = None,
         gated: bool = False,
     ) -> Linear:
-        biases = self.tensor(part, layer, shape[:1], "bias") if bias else None
-        matrix = self.matrix(part, layer, shape)
+        biases = self._bias(part, layer, shape[0], split) if bias else None
+        matrix = self.matrix(part, layer, shape, split)
         weight = self.kernels.prepare(matrix) if isinstance(matrix, Tensor) else matrix
         return Linear(self.kernels, weight, biases, norm, activation, gated)
 
@@ -83,14 +85,21 @@ class LoadedWeights:
             matrices.pop()
         return matrices[0], Linear(self.kernels, self.kernels.prepare(matrices[-1]), norm=norm)
 
-    def by_head(self, make: Callable[[int], Tensor]) -> Tensor:
-        return make(self._spec.heads.query).to(self.device)
+    def share(self, units: int) -> int:
+        return units
 
-    def summed(self, write: Writer) -> Writer:
+    def own_part(self, values: Tensor) -> Tensor:
+        return values.to(self.device)
+
+    def all_reduced(self, write: Writer) -> Writer:
         return write
 
-    def _cut(self, part: str, layer: int, shape: Shape) -> Cut | None:
-        return None
+    def _bias(self, part: str, layer: int, width: int, split: Split) -> Tensor:
+        return self._source.tensor(self._wanted(part, layer, "bias", (width,), split), self.dtype)
 
-    def _wanted(self, part: str, layer: int, shape: Shape, kind: str) -> Wanted:
-        return Wanted(self._tensor_names.stored(part), layer, kind, shape, self._cut(part, layer, shape))
+    def _cut(self, shape: Shape, split: Split) -> tuple[Shape, Cut | None]:
+        """The shape of this rank's share, and where that lies in the whole."""
+        return shape, None
+
+    def _wanted(self, part: str, layer: int, kind: str, shape: Shape, split: Split) -> Wanted:
+        return Wanted(self._tensor_names.stored(part), layer, kind, *self._cut(shape, split))

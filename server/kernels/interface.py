@@ -76,23 +76,24 @@ class Experts:
 class RowState:
     """What the device remembers about each running request."""
 
-    table: Tensor  # [R, context] int32: the slot of each position
+    tables: Tensor  # [pools, R, context] int32: the slot of each position
     last_tokens: Tensor  # [R] int32: the token sampled last
     history: Tensor  # [R, V] int32: IN_PROMPT | IS_STOP | times generated * GENERATED
     bias: Tensor  # [R, V] float32
     masks: Tensor  # [R, ceil(V / 32)] int32: a set bit allows its token
 
 
+TOKENS, POSITIONS, ROPE_POSITIONS, ROWS, SLOTS = range(5)  # the rows of a step's inputs
 IN_PROMPT, IS_STOP, GENERATED = 1, 2, 4
 LARGEST_SCORE = 1e37  # penalized logits are clamped to this, so that a difference of two stays finite
 
 # One token to sample. It travels as int32 words; the kernels read the fields by their order.
-DRAW = np.dtype(
+SAMPLING_PARAMS = np.dtype(
     [
         ("row", np.int32),  # -1 is padding
         ("source", np.int32),  # the batch's token whose logits these are
         ("position", np.int32),  # with the seed, decides the noise
-        ("shaped", np.int32),  # whether the row's history and bias are in use; if not, they hold garbage
+        ("penalized", np.int32),  # whether the row's history and bias are in use; if not, they hold garbage
         ("hide_stops", np.int32),
         ("masked", np.int32),  # whether the row's mask is in use
         ("seed_low", np.uint32),
@@ -106,15 +107,15 @@ DRAW = np.dtype(
         ("frequency_penalty", np.float32),
     ]
 )
-DRAW_WORDS = DRAW.itemsize // 4
+SAMPLING_WORDS = SAMPLING_PARAMS.itemsize // 4
 
 
 class Kernels(Protocol):
     def feed(self, inputs: Tensor, rows: RowState) -> Tensor:
-        """Enters a step's slots in the table and returns its token ids, [T] int32.
+        """Enters a step's slots in the tables and returns its token ids, [T] int32.
 
-        inputs is [4, T] int32: token ids, positions, slots, rows. A token id of -1 stands for the row's last
-        sampled token. A slot of -1 marks padding, which only the Triton kernels are given.
+        inputs is [SLOTS + pools, T] int32, and ends with the slots in each pool. A token id of -1 stands for
+        the row's last sampled token. A slot of -1 is not entered: it is padding, or the table has it already.
         """
 
     def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
@@ -150,7 +151,7 @@ class Kernels(Protocol):
         rotary: Tensor | None = None,
         head_norms: tuple[Norm, Norm] | None = None,
     ) -> Tensor:
-        """Writes keys and values to their slots and returns the queries, [T, H, D].
+        """Writes keys and values to their slots, where not -1, and returns the queries, [T, H, D].
 
         qkv is [T, (H + 2G) * D], where H may be 0, and cache is one layer's [2, S, G, D]. head_norms are
         RMSNorms over each query and key head, applied first. rotary is [context, 2 * P] float32, cosines
@@ -174,8 +175,8 @@ class Kernels(Protocol):
     def mix_experts(self, x: Tensor, router_logits: Tensor, experts: Experts, residual: Tensor) -> Tensor:
         """Adds each token's likeliest experts, weighted by softmax(router_logits [T, E]), to `residual`."""
 
-    def sample(self, logits: Tensor, draws: Tensor, rows: RowState) -> Tensor:
-        """Chooses a token for each of logits [n, V], by draws [n, DRAW_WORDS] int32. Returns [n] int32.
+    def sample(self, logits: Tensor, params: Tensor, rows: RowState) -> Tensor:
+        """Chooses a token for each of logits [n, V], by params [n, SAMPLING_WORDS] int32. Returns [n] int32.
 
         It records the token in its row's `last_tokens` and `history`, and leaves the logits as they are.
         Where no token can be chosen, as with NaN logits, it returns -1 and records token 0.

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from ..kernels.interface import Scoring
-from .feed_forward import DenseBlock
-from .interface import Batch, Dimensions
+from .blocks.dense import DenseBlock
+from .interface import Batch, Dimensions, KVCache
 from .linear import Linear
+from .memory import KeysAndValues, Memory
 from .spec import EncoderDecoderSpec
 from .weights import Weights
 
@@ -34,11 +35,10 @@ class _CrossAttention:
 
 class Seq2Seq:
     def __init__(self, spec: EncoderDecoderSpec, weights: Weights, context_length: int) -> None:
-        self.dimensions = Dimensions(
-            spec.decoder_layers, spec.heads, spec.hidden_size, spec.vocab_size, context_length
-        )
+        self.dimensions = Dimensions(spec.hidden_size, spec.vocab_size, context_length)
+        self.memory = Memory((KeysAndValues(spec.heads),) * spec.decoder_layers, spec.start_token)
         self.dtype = weights.dtype
-        self.start_token = spec.start_token
+        self._head_size = spec.heads.size
         self._kernels = weights.kernels
         hidden, inner = spec.hidden_size, spec.heads.query * spec.heads.size
 
@@ -74,32 +74,34 @@ class Seq2Seq:
         self._cross_scoring = Scoring(1.0)
         self._embedding, self._head = weights.embedding_and_head(weights.norm("decoder.final_norm"))
 
-    def encode(self, batch: Batch, cache: Tensor) -> None:
+    def encode(self, batch: Batch) -> None:
         x = self._embedding.index_select(0, batch.tokens)
-        caches = cache.unbind()
         for layer in self._encoder:
             # No later step needs the encoder's own keys, so one layer's slots serve as scratch for all.
-            x = self._attend_to_self(layer, x, batch, caches[0], self._encoder_scoring)
-            x = layer.feed_forward.write(layer.feed_forward.read(x), x)
-        for cross, kv in zip(self._cross, caches, strict=True):
-            self._kernels.rotate_and_store(cross.kv(x), kv, batch.positions, batch.slots)
+            x = self._attend_to_self(layer, x, batch, batch.memory[0], self._encoder_scoring)
+            x = layer.feed_forward.write(layer.feed_forward.up(x), x)
+        for cross, kv in zip(self._cross, batch.memory, strict=True):
+            self._kernels.rotate_and_store(cross.kv(x), kv.cache, batch.positions, kv.slots)
 
-    def forward(self, batch: Batch, cache: Tensor) -> Tensor:
+    def forward(self, batch: Batch) -> Tensor:
         x = self._embedding.index_select(0, batch.tokens)
-        for layer, cross, kv in zip(self._decoder, self._cross, cache.unbind(), strict=True):
+        for layer, cross, kv in zip(self._decoder, self._cross, batch.memory, strict=True):
             x = self._attend_to_self(layer, x, batch, kv, self._decoder_scoring)
-            queries = cross.query(x).unflatten(1, (-1, self.dimensions.heads.size))
-            x = cross.out(self._kernels.attend(queries, kv, batch.cross_attention, self._cross_scoring), x)
-            x = layer.feed_forward.write(layer.feed_forward.read(x), x)
+            queries = cross.query(x).unflatten(1, (-1, self._head_size))
+            attended = self._kernels.attend(queries, kv.cache, batch.cross_attention, self._cross_scoring)
+            x = cross.out(attended, x)
+            x = layer.feed_forward.write(layer.feed_forward.up(x), x)
         return x
 
     def logits(self, hidden: Tensor, out: Tensor) -> Tensor:
         return self._head(hidden, out=out)
 
-    def _attend_to_self(self, layer: _Layer, x: Tensor, batch: Batch, kv: Tensor, scoring: Scoring) -> Tensor:
+    def _attend_to_self(
+        self, layer: _Layer, x: Tensor, batch: Batch, kv: KVCache, scoring: Scoring
+    ) -> Tensor:
         batch.pause()
-        queries = self._kernels.rotate_and_store(layer.qkv(x), kv, batch.positions, batch.slots)
-        return layer.out(self._kernels.attend(queries, kv, batch.attention, scoring), x)
+        queries = self._kernels.rotate_and_store(layer.qkv(x), kv.cache, batch.positions, kv.slots)
+        return layer.out(self._kernels.attend(queries, kv.cache, kv.plan, scoring), x)
 
 
 def _buckets(count: int, reach: int, causal: bool) -> Tensor:

@@ -1,22 +1,28 @@
 """What the engine needs from a model. Shapes are named as in kernels/interface.py."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
 
-from ..kernels.interface import Heads
+from .memory import Memory
 
 
 @dataclass(frozen=True)
 class Dimensions:
-    layers: int  # those that keep keys and values
-    heads: Heads
     hidden_size: int
     vocab_size: int
     context_length: int  # the smaller of the model's own and the limit that it was loaded with
+
+
+class KVCache(NamedTuple):
+    """One attention layer's memory, as a step sees it."""
+
+    cache: Tensor  # [2, S, G, D]
+    slots: Tensor  # [T] int32: where the step's keys and values go; -1 is nowhere
+    plan: Any  # the kernels' own
 
 
 @dataclass(frozen=True)
@@ -25,8 +31,8 @@ class Batch:
 
     tokens: Tensor  # [T] int32
     positions: Tensor  # [T] int32
-    slots: Tensor  # [T] int32
-    attention: Any  # the kernels' plan
+    rope_positions: Tensor  # [T] int32: rows of the RoPE tables
+    memory: Sequence[Any]  # for each of `Memory.layers`, the view of its kind
     cross_attention: Any = None  # an encoder-decoder's plan over each prompt's slots
     pause: Callable[[], None] = lambda: None  # call it before each layer: a CPU answers aborts then
 
@@ -40,8 +46,11 @@ class Model(Protocol):
     @property
     def dtype(self) -> torch.dtype: ...
 
-    def forward(self, batch: Batch, cache: Tensor) -> Tensor:
-        """Fills the batch's slots in cache [layers, 2, S, G, D]. Returns [T, hidden], not yet normed."""
+    @property
+    def memory(self) -> Memory: ...
+
+    def forward(self, batch: Batch) -> Tensor:
+        """Writes the batch's memory. Returns [T, hidden], not yet normed."""
 
     def logits(self, hidden: Tensor, out: Tensor) -> Tensor:
         """Turns rows of `forward`'s result, [n, hidden], into logits. Fills and returns `out`, [n, V]."""
@@ -49,10 +58,7 @@ class Model(Protocol):
 
 @runtime_checkable
 class EncoderDecoder(Model, Protocol):
-    """A row holds the prompt, then `start_token`, then the answer. `forward` sees only the last two."""
+    """A row holds the prompt, then the start token, then the answer. `forward` sees only the last two."""
 
-    @property
-    def start_token(self) -> int: ...
-
-    def encode(self, batch: Batch, cache: Tensor) -> None:
+    def encode(self, batch: Batch) -> None:
         """Reads whole prompts, and fills their slots with each layer's cross-attention keys and values."""

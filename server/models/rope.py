@@ -1,14 +1,18 @@
-"""Rotary positions and the ways to stretch them. Everything ends in one table of cosines and sines."""
+"""Rotary position embeddings (RoPE). transformers gives the frequencies, and they end in tables of angles."""
 
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedConfig
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from ..errors import StartupError
+from .weights import Weights
+
+_KINDS = ("default", "linear", "dynamic", "llama3", "yarn", "longrope")
 
 
 @dataclass(frozen=True)
@@ -23,14 +27,12 @@ class Rotary:
     def from_parameters(cls, parameters: Mapping[str, Any], head_size: int, trained_length: int) -> "Rotary":
         """Reads `rope_parameters`, into which transformers gathers the older spellings."""
         kind = parameters.get("rope_type", "default")
-        if kind not in _SCALINGS:
-            raise StartupError(
-                f"The rotary type {kind!r} is not supported. Supported: {', '.join(_SCALINGS)}."
-            )
+        if kind not in _KINDS:
+            raise StartupError(f"The rotary type {kind!r} is not supported. Supported: {', '.join(_KINDS)}.")
         settings = {name: value for name, value in parameters.items() if value is not None}
         size = int(head_size * settings.get("partial_rotary_factor", 1.0))
         rotary = cls(size, settings["rope_theta"], trained_length, kind, settings)
-        _SCALINGS[kind](rotary, rotary.context_length)  # a missing setting fails now, before any download
+        rotary.frequencies(rotary.context_length)  # a missing setting fails now, before any download
         return rotary
 
     @property
@@ -48,79 +50,60 @@ class Rotary:
             return max(self.trained_length, int(self.original_length * self.factor))
         return self.trained_length
 
-    def table(self, length: int, device: torch.device) -> Tensor:
-        """[length, size] float32: cosines, then sines."""
-        frequencies, magnitude = _SCALINGS[self.kind](self, length)
+    @property
+    def short_length(self) -> int:
+        """Up to this length, requests have frequencies of their own. 0 if length makes no difference."""
+        return {"dynamic": self.trained_length, "longrope": self.original_length}.get(self.kind, 0)
+
+    def frequencies(self, length: int) -> tuple[Tensor, float]:
+        """For a request of this length: [size / 2], and a factor on the cosines and sines."""
+        parameters = {**self.settings, "rope_type": self.kind, "rope_theta": self.theta}
+        parameters["partial_rotary_factor"] = 1.0
+        if self.kind == "default":
+            parameters |= {"rope_type": "linear", "factor": 1.0}
+        elif self.kind == "yarn":
+            parameters["factor"] = self.factor
+        config = PreTrainedConfig()
+        vars(config).update(
+            rope_parameters=parameters,
+            max_position_embeddings=self.trained_length,
+            head_dim=self.size,
+            hidden_size=self.size,
+            num_attention_heads=1,
+        )
+        frequencies, magnitude = ROPE_INIT_FUNCTIONS[parameters["rope_type"]](config, seq_len=length)
+        # The model's makers multiply by this, and transformers does not read it.
+        return frequencies, magnitude * self.settings.get("attn_factor", 1.0)
+
+
+class RopeTables:
+    """A model's tables, each [rows, size] float32: cosines, then sines.
+
+    Cached keys cannot be turned again, so where the frequencies follow the length there are just two sets:
+    one for short requests, and after its rows one for all the others.
+    """
+
+    def __init__(self, weights: Weights, context_length: int) -> None:
+        self.context_length = context_length
+        self.short_length = 0
+        self._weights = weights
+        self._tables: dict[Rotary, Tensor] = {}
+
+    def of(self, rotary: Rotary) -> Tensor:
+        if rotary not in self._tables:
+            short = rotary.short_length if rotary.short_length < self.context_length else 0
+            if self._tables and short != self.short_length:
+                raise StartupError(
+                    f"The rotary type {rotary.kind!r} is supported only if all layers have it."
+                )
+            self.short_length = short
+            lengths = [short, self.context_length] if short else [self.context_length]
+            self._tables[rotary] = self._weights.computed(
+                lambda: torch.cat([self._rows(rotary, length) for length in lengths])
+            )
+        return self._tables[rotary]
+
+    def _rows(self, rotary: Rotary, length: int) -> Tensor:
+        (frequencies, magnitude), device = rotary.frequencies(length), self._weights.device
         angles = torch.outer(torch.arange(length, dtype=torch.float32, device=device), frequencies.to(device))
         return torch.cat((angles.cos(), angles.sin()), dim=1).mul_(magnitude)
-
-
-def _frequencies(size: int, theta: float) -> Tensor:
-    return torch.pow(theta, torch.arange(0, size, 2, dtype=torch.float32) / size).reciprocal()
-
-
-def _slowed(frequencies: Tensor, factor: float, share: Tensor) -> Tensor:
-    """Divides each frequency by `factor` where its share is 1, keeps it where 0, and blends between."""
-    return torch.lerp(frequencies, frequencies / factor, share.clamp(0, 1))
-
-
-def _default(rotary: Rotary, length: int) -> tuple[Tensor, float]:
-    return _frequencies(rotary.size, rotary.theta), 1.0
-
-
-def _linear(rotary: Rotary, length: int) -> tuple[Tensor, float]:
-    return _frequencies(rotary.size, rotary.theta) / rotary.factor, 1.0
-
-
-def _dynamic(rotary: Rotary, length: int) -> tuple[Tensor, float]:
-    # Cached keys cannot be turned again as a sequence grows, so the longest sequence decides for all.
-    stretch = 1 + rotary.factor * max(length / rotary.trained_length - 1, 0)
-    return _frequencies(rotary.size, rotary.theta * stretch ** (rotary.size / (rotary.size - 2))), 1.0
-
-
-def _llama3(rotary: Rotary, length: int) -> tuple[Tensor, float]:
-    frequencies = _frequencies(rotary.size, rotary.theta)
-    turns = frequencies * rotary.original_length / math.tau
-    few, many = rotary.settings["low_freq_factor"], rotary.settings["high_freq_factor"]
-    return _slowed(frequencies, rotary.factor, (many - turns) / (many - few)), 1.0
-
-
-def _yarn(rotary: Rotary, length: int) -> tuple[Tensor, float]:
-    settings = rotary.settings
-
-    def pair_that_makes(turns: float) -> float:
-        return rotary.size / 2 * math.log(rotary.original_length / (turns * math.tau), rotary.theta)
-
-    def gain(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(rotary.factor, 1))
-
-    first, last = (
-        pair_that_makes(settings.get("beta_fast", 32)),
-        pair_that_makes(settings.get("beta_slow", 1)),
-    )
-    if settings.get("truncate", True):
-        first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, rotary.size - 1)
-    share = (torch.arange(rotary.size // 2) - first) / (last - first or 0.001)
-    above, below = settings.get("mscale"), settings.get("mscale_all_dim")
-    magnitude = settings.get("attention_factor", gain(above) / gain(below) if above and below else gain(1))
-    return _slowed(_frequencies(rotary.size, rotary.theta), rotary.factor, share), magnitude
-
-
-def _longrope(rotary: Rotary, length: int) -> tuple[Tensor, float]:
-    # As with dynamic scaling, the longest sequence decides for all.
-    divisors = rotary.settings["long_factor" if length > rotary.original_length else "short_factor"]
-    gain = math.sqrt(1 + math.log(max(rotary.factor, 1), rotary.original_length))
-    frequencies = _frequencies(rotary.size, rotary.theta) / torch.tensor(divisors)
-    return frequencies, rotary.settings.get("attention_factor", gain)
-
-
-# Each gives the frequencies, [size / 2], and a factor on the cosines and sines.
-_SCALINGS: dict[str, Callable[[Rotary, int], tuple[Tensor, float]]] = {
-    "default": _default,
-    "linear": _linear,
-    "dynamic": _dynamic,
-    "llama3": _llama3,
-    "yarn": _yarn,
-    "longrope": _longrope,
-}

@@ -1,7 +1,7 @@
 """How a model asks for its parts: by name and shape, wherever their values come from."""
 
-from collections.abc import Callable
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from typing import Literal, Protocol
 
 import torch
 from torch import Tensor
@@ -11,18 +11,22 @@ from ..kernels.quantized import Matrix
 from .linear import Linear, Writer
 
 Shape = tuple[int, ...]
+# How tensor-parallel ranks share a part out. None gives each all of it. "columns" is for a block's last
+# matrix, whose results are summed. Otherwise its rows are runs of (units, rows in a unit), such as query
+# heads and then key heads, and each rank takes its share of the units of every run.
+Split = Sequence[tuple[int, int]] | Literal["columns"] | None
 
 
 class Weights(Protocol):
-    """What it returns is on the device, and already quantized and cut to this rank's share."""
+    """Shapes are those of whole parts. What it returns is on the device, quantized, and this rank's share."""
 
     kernels: Kernels
     device: torch.device
     dtype: torch.dtype
 
-    def tensor(self, part: str, layer: int, shape: Shape, kind: str = "weight") -> Tensor: ...
+    def tensor(self, part: str, layer: int, shape: Shape, split: Split = None) -> Tensor: ...
 
-    def matrix(self, part: str, layer: int, shape: Shape) -> Matrix:
+    def matrix(self, part: str, layer: int, shape: Shape, split: Split = None) -> Matrix:
         """One that may be quantized."""
 
     def computed(self, make: Callable[[], Tensor]) -> Tensor:
@@ -35,6 +39,7 @@ class Weights(Protocol):
         part: str,
         layer: int,
         shape: tuple[int, int],
+        split: Split = None,
         *,
         bias: bool = False,
         norm: Norm | None = None,
@@ -44,8 +49,11 @@ class Weights(Protocol):
 
     def embedding_and_head(self, norm: Norm) -> tuple[Tensor, Linear]: ...
 
-    def by_head(self, make: Callable[[int], Tensor]) -> Tensor:
-        """`make` gives a value for each of so many query heads."""
+    def share(self, units: int) -> int:
+        """How many of so many heads this rank has. With too few, neighbouring ranks have copies of one."""
 
-    def summed(self, write: Writer) -> Writer:
-        """Under tensor parallelism, this adds the all-reduce."""
+    def own_part(self, values: Tensor) -> Tensor:
+        """Of one value for each query head."""
+
+    def all_reduced(self, write: Writer) -> Writer:
+        """Sums a block's result over the ranks."""

@@ -48,7 +48,9 @@ class Ranks:
         self._steps = dist.new_group(backend="gloo", timeout=_FOREVER)
         self._tensors = dist.new_group(backend="nccl" if self.capturable else "gloo", timeout=_FOREVER)
         self.exchange("connect")
-        self.sum(torch.zeros(1, device=device))  # NCCL connects on first use, which a capture does not allow
+        self.all_reduce(
+            torch.zeros(1, device=device)
+        )  # NCCL connects on first use, which a capture does not allow
 
     def exchange(self, action: str, value: str = "", seconds: float = float("inf")) -> list[str]:
         """Returns every rank's value. The log says who has yet to do `action`, which is used only once."""
@@ -68,11 +70,12 @@ class Ranks:
             time.sleep(0.02)
         return [self._store.get(key).decode() for key in keys]
 
-    def smallest(self, action: str, value: int) -> int:
-        return min(map(int, self.exchange(action, str(value))))
+    def smallest(self, action: str, *values: int) -> list[int]:
+        by_rank = [map(int, text.split()) for text in self.exchange(action, " ".join(map(str, values)))]
+        return [min(column) for column in zip(*by_rank, strict=True)]
 
-    def sum(self, x: Tensor) -> Tensor:
-        """In place. Every rank gets the very same values."""
+    def all_reduce(self, x: Tensor) -> Tensor:
+        """Sums in place. Every rank gets the very same values."""
         if not self._only_compiling():
             dist.all_reduce(x, group=self._tensors)
         return x

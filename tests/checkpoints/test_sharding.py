@@ -17,7 +17,7 @@ class ThreadRank:
     def __init__(self, rank, parts, barrier):
         self.rank, self.count, self._parts, self._barrier = rank, len(parts), parts, barrier
 
-    def sum(self, x):
+    def all_reduce(self, x):
         self._parts[self.rank] = x.clone()
         self._barrier.wait()
         x.copy_(sum(self._parts))
@@ -25,7 +25,7 @@ class ThreadRank:
         return x
 
     def broadcast(self, x):
-        return self.sum(x.zero_() if self.rank else x)
+        return self.all_reduce(x.zero_() if self.rank else x)
 
 
 def load_shards(folder, count, **options):

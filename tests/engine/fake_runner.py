@@ -1,20 +1,45 @@
-"""A device in plain Python. A slot holds the whole prefix that it was computed from, so misuse shows."""
+"""A device in plain Python, which reads real batches.
+
+A slot of any pool holds the whole prefix that it was computed from, so misuse shows.
+"""
 
 import zlib
 from contextlib import nullcontext
 from dataclasses import dataclass
 
+from slotline.server.engine.cache.cache import Cache
+from slotline.server.engine.cache.pools import PoolSizes
 from slotline.server.engine.request import Score
-from slotline.server.engine.scheduler.step import Chunk, StepResult
+from slotline.server.engine.runner.batch import HostBatch, lay_out
+from slotline.server.engine.scheduler.scheduler import Limits, Scheduler
+from slotline.server.engine.scheduler.step import StepResult
+from slotline.server.kernels.interface import POSITIONS, ROPE_POSITIONS, SLOTS, TOKENS
+from slotline.server.models.memory import KeysAndValues, Memory, State
+
+POISON = 6  # a token whose embedding is NaN
+KV, WINDOWS, STATES = range(3)
+
+
+def memory_of(window=0, states=False, **more):
+    layers = (KeysAndValues(None), KeysAndValues(None, window), *[State((), ())] * states)
+    return Memory(layers, **more)
+
+
+DENSE = memory_of()
+
+
+def new_scheduler(slots, rows, step_tokens, memory=DENSE, window_slots=0, states=0, prefix_cache=True):
+    cache = Cache(memory, PoolSizes(slots, window_slots, states), step_tokens, prefix_cache)
+    return Scheduler(Limits(rows, step_tokens), cache)
 
 
 class Fault(Exception):
     pass
 
 
-def next_token(prefix):
-    """The model. Few different tokens make for many shared prefixes."""
-    return zlib.crc32(bytes(prefix)) % 5
+def next_token(prefix, long=False):
+    """The model, with either RoPE table. Few different tokens make for many shared prefixes."""
+    return zlib.crc32(bytes([*prefix, *[0] * long])) % 5
 
 
 def score_of(prefix):
@@ -32,12 +57,17 @@ class FakeLaunch:
 class FakeRunner:
     """`fails()` decides on faults, and `done()` whether the device has caught up. `mid_step()` may act."""
 
-    def __init__(self, asynchronous, fails, done, before_step, mid_step=lambda: None):
+    def __init__(self, asynchronous, fails, done, before_step, mid_step=lambda: None, memory=DENSE):
         self.asynchronous = asynchronous
         self.violations = []  # the engine would take a raised AssertionError for a failed step
         self._fails, self._done, self._before_step = fails, done, before_step
         self._mid_step = mid_step
-        self._memory, self._tables, self._last_tokens = {}, {}, {}
+        self._declared = memory
+        self._memory, self._tables, self._last_tokens = (
+            {},
+            {},
+            {},
+        )  # by (pool, slot), (pool, row, position), row
         self._broken = False  # after a fault, all that is launched computes garbage until `recover`
 
     def thread_context(self):
@@ -68,33 +98,15 @@ class FakeRunner:
             raise
 
     def _forward(self, step):
-        for sequence, _, end in step.admitted:
-            self._tables[sequence.row] = dict(enumerate(sequence.slots[:end]))
-            self._last_tokens.pop(sequence.row, None)
-        chunks = [Chunk(s, len(s.slots) - 1, len(s.slots)) for s in step.decodes] + step.chunks
-        written = [slot for s, start, end in chunks for slot in s.slots[start:end]]
-        assert len(set(written)) == len(written)
-
-        prefixes = {}
-        for sequence, start, end in chunks:
-            table, salt = self._tables[sequence.row], sequence.request.cache_salt
-            prefix = list(sequence.tokens[:end])
-            if sequence in step.decodes:  # the host may not have seen its input yet
-                prefix[start:] = [self._last_tokens[sequence.row]]
-            assert len(prefix) == end
-            for position in range(start, end):
-                table[position] = sequence.slots[position]
-                self._memory[table[position]] = None if self._broken else (salt, prefix[: position + 1])
-            prefixes[sequence] = prefix
-        for sequence, prefix in prefixes.items():  # attention reads only after all of a step's writes
-            table, salt = self._tables[sequence.row], sequence.request.cache_salt
-            assert self._broken or all(
-                self._memory[table[at]] == (salt, prefix[: at + 1]) for at in range(len(prefix))
-            )
+        sequences, batch = lay_out(step, self._declared)
+        if batch.encoder is not None:
+            self._compute([chunk.sequence for chunk in step.admitted], batch.encoder)
+        prefixes, tokens = self._compute(sequences, HostBatch.unpack(batch.pack()))
 
         result = StepResult({})
         for sequence in step.decodes + step.completed:
-            result.tokens[sequence] = self._last_tokens[sequence.row] = next_token(prefixes[sequence])
+            result.tokens[sequence] = tokens[sequence]
+            self._last_tokens[sequence.row] = max(0, tokens[sequence])
             result.scores[sequence] = score_of(prefixes[sequence])
         for sequence, start, end in step.scored:
             computed = next(chunk for chunk in step.chunks if chunk.sequence is sequence)
@@ -104,6 +116,55 @@ class FakeRunner:
             ]
         constrained = [(s, prefixes[s]) for s in result.tokens if s.request.constraint]
         return FakeLaunch(result, constrained, self._broken, self._done)
+
+    def _compute(self, sequences, batch):
+        """Returns each sequence's tokens up to the end of its span, and the one that follows them."""
+        for table, row, first, slots in batch.prefixes:
+            self._tables |= {(table, row, first + at): slot for at, slot in enumerate(slots.tolist())}
+        columns, prefixes, tokens, written = iter(batch.inputs.T.tolist()), {}, {}, set()
+        before = dict(self._memory) if batch.states.size else {}
+        spans = []
+        for span, (sequence, count) in enumerate(zip(sequences, batch.spans.counts.tolist(), strict=True)):
+            own = [next(columns) for _ in range(count)]
+            start, row = own[0][POSITIONS], sequence.row
+            # The host may not have seen a decode's input yet.
+            inputs = [self._last_tokens[row] if c[TOKENS] < 0 else c[TOKENS] for c in own]
+            prefix = prefixes[sequence] = [*sequence.tokens[:start], *inputs]
+            assert len(prefix) == batch.spans.end_keys[span]
+            key = sequence.request.cache_salt, own[0][ROPE_POSITIONS] - start
+            writes = []
+            for column in own:
+                for pool, slot in enumerate(column[SLOTS:]):
+                    if slot >= 0:
+                        self._tables[pool, row, column[POSITIONS]] = slot
+                        writes.append(((pool, slot), column[POSITIONS]))
+            reads = [((KV, self._tables[KV, row, at]), at) for at in range(len(prefix))]
+            if window := self._declared.window:
+                seen = range(max(0, start - window + 1), len(prefix))
+                reads += [((WINDOWS, self._tables[WINDOWS, row, at]), at) for at in seen]
+            found = []
+            if batch.states.size:
+                read, write = batch.states[:, span].tolist()
+                assert (read < 0) == (start == 0)
+                assert read not in batch.states[1, :span] and read not in batch.states[1, span + 1 :]
+                found = [(before[STATES, read], start - 1)] if start else []
+                writes.append(((STATES, write), len(prefix) - 1))
+            for place, at in writes:
+                assert place not in written
+                written.add(place)
+                self._memory[place] = None if self._broken else (key, prefix[: at + 1])
+            spans.append((sequence, key, reads, writes, found))
+
+        # Attention reads only after all of a step's writes. Spans come after those that they depend on.
+        for sequence, key, reads, writes, found in spans:
+            prefix = prefixes[sequence]
+            found += [(self._memory[place], at) for place, at in reads]
+            assert self._broken or all(value in ("NaN", (key, prefix[: at + 1])) for value, at in found)
+            tokens[sequence] = next_token(prefix, long=key[1] > 0)
+            if POISON in prefix or any(value == "NaN" for value, _ in found):
+                self._memory |= {place: "NaN" for place, _ in writes}  # its earlier tokens too
+                tokens[sequence] = -1
+        return prefixes, tokens
 
     def sample(self, launch):
         if self._fails():

@@ -4,9 +4,10 @@ import random
 
 import pytest
 from slotline.server.engine.request import Request
-from slotline.server.engine.runner.batch import lay_out_decoder
-from slotline.server.engine.scheduler.scheduler import Limits, Scheduler
+from slotline.server.engine.runner.batch import lay_out
 from slotline.server.engine.scheduler.step import StepResult
+
+from .fake_runner import DENSE, memory_of, new_scheduler
 
 EOS = frozenset([0])
 
@@ -18,14 +19,58 @@ def advance(scheduler, token=lambda sequence: 1):
 
 
 def test_a_burst_computes_its_shared_prompt_once():
-    scheduler = Scheduler(Limits(slots=1000, rows=8, step_tokens=512))
+    scheduler = new_scheduler(slots=1000, rows=8, step_tokens=512)
     for own in range(4):
         scheduler.submit(Request([5] * 100 + [own], 3))
     assert [(start, end) for _, start, end in advance(scheduler).chunks] == [(0, 101)] + [(100, 101)] * 3
 
 
+ROLLING = {
+    "windows": {"memory": memory_of(window=64), "window_slots": 2000},
+    "states": {"memory": memory_of(states=True), "states": 40},
+}
+
+
+def computed_in_all(scheduler):
+    computed = 0
+    while not scheduler.idle:
+        computed += sum(end - start for _, start, end in advance(scheduler).chunks)
+    return computed
+
+
+@pytest.mark.parametrize("kind", ROLLING)
+@pytest.mark.parametrize("step_tokens", [100, 8192])
+@pytest.mark.parametrize("own", [0, 5, 50])
+def test_with_snapshots_a_burst_computes_its_shared_prompt_at_most_twice(kind, step_tokens, own):
+    scheduler = new_scheduler(9000, 16, step_tokens, **ROLLING[kind])
+    for number in range(16):
+        scheduler.submit(Request([99] * 1000 + [number] * own, 3))
+    assert computed_in_all(scheduler) <= 2 * 1000 + 16 * (own + 8)
+
+
+@pytest.mark.parametrize("kind", ROLLING)
+def test_the_next_turn_starts_from_a_snapshot_whether_or_not_it_keeps_the_answer(kind):
+    scheduler, prompt = new_scheduler(9000, 4, 512, **ROLLING[kind]), list(range(2, 202))
+    scheduler.submit(Request(prompt, 50))
+    computed_in_all(scheduler)
+    kept, dropped = Request([*prompt, *[1] * 50, 7], 1), Request([*prompt[:-4], 7], 1)
+    for request in (kept, dropped):
+        scheduler.submit(request)
+    computed_in_all(scheduler)
+    admitted = scheduler.take_report().admitted
+    assert (admitted[kept], admitted[dropped]) == (249, 192)
+
+
+def test_what_ended_in_nan_leaves_the_cache():
+    scheduler = new_scheduler(1000, 4, 512)
+    scheduler.submit(Request([5] * 100, 3))
+    advance(scheduler, token=lambda sequence: -1)
+    load = scheduler.take_report().load
+    assert (load.running, load.free_slots, load.cached_slots) == (0, 1000, 0)
+
+
 def test_an_abort_frees_only_what_nobody_else_holds():
-    scheduler = Scheduler(Limits(slots=1000, rows=8, step_tokens=512))
+    scheduler = new_scheduler(slots=1000, rows=8, step_tokens=512)
     leader, follower = Request([5] * 100 + [1], 9), Request([5] * 100 + [2, 2], 9)
     scheduler.submit(leader)
     scheduler.submit(follower)
@@ -36,7 +81,7 @@ def test_an_abort_frees_only_what_nobody_else_holds():
 
 
 def test_a_small_request_does_not_overtake_one_that_waits_for_room():
-    scheduler = Scheduler(Limits(slots=100, rows=8, step_tokens=512))
+    scheduler = new_scheduler(slots=100, rows=8, step_tokens=512)
     running, large, small = Request([1] * 40, 20), Request([2] * 60, 20), Request([3], 1)
     for request in (running, large, small):
         scheduler.submit(request)
@@ -45,7 +90,7 @@ def test_a_small_request_does_not_overtake_one_that_waits_for_room():
 
 
 def test_the_newest_of_the_lowest_priority_is_preempted():
-    scheduler = Scheduler(Limits(slots=1200, rows=8, step_tokens=512))
+    scheduler = new_scheduler(slots=1200, rows=8, step_tokens=512)
     requests = [Request([n], 1000, stop_ids=EOS, priority=priority) for n, priority in enumerate((0, 0, 1))]
     for request in requests:
         scheduler.submit(request)
@@ -56,19 +101,19 @@ def test_the_newest_of_the_lowest_priority_is_preempted():
 
 
 def test_rows_with_a_long_common_prefix_attend_to_it_together():
-    scheduler = Scheduler(Limits(slots=4000, rows=8, step_tokens=4000))
+    scheduler = new_scheduler(slots=4000, rows=8, step_tokens=4000)
     for prompt in ([7] * 300 + [1], [8] * 300, [7] * 310, [7] * 290 + [2], [7] * 300 + [3]):
         scheduler.submit(Request(prompt, 3))
     advance(scheduler)
-    layout = lay_out_decoder(scheduler.plan().decodes, [])
-    assert layout.spans.shared == [(0, 4, 290)]
-    assert [sequence.arrival for sequence in layout.sequences] == [0, 2, 3, 4, 1]
+    sequences, batch = lay_out(scheduler.plan(), DENSE)
+    assert batch.spans.shared == [(0, 4, 290)]
+    assert [sequence.arrival for sequence in sequences] == [0, 2, 3, 4, 1]
 
 
 @pytest.mark.parametrize("median", [60, 180, 500])
 def test_a_full_pool_stays_full_and_recomputes_little_when_limits_are_far_above_real_lengths(median):
     chance, slots = random.Random(median), 40_000
-    scheduler, lengths = Scheduler(Limits(slots, rows=1024, step_tokens=8192)), {}
+    scheduler, lengths = new_scheduler(slots, rows=1024, step_tokens=8192), {}
     for number in range(1000):
         prompt = [number] * min(1024, 4 + int(chance.lognormvariate(4.9, 1.2)))
         request = Request(prompt, max_new_tokens=30_000, stop_ids=EOS)

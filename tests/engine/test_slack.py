@@ -4,12 +4,11 @@ from types import SimpleNamespace
 import pytest
 from slotline.server.engine.engine import Engine
 from slotline.server.engine.request import Request
-from slotline.server.engine.scheduler.scheduler import Limits, Scheduler
 from slotline.server.engine.slack import Slack
 
 from tests.serving import PATIENCE
 
-from .fake_runner import FakeRunner
+from .fake_runner import FakeRunner, new_scheduler
 
 
 def after_steps(slack, count, spare):
@@ -36,7 +35,7 @@ def test_one_late_launch_stops_it_for_a_while():
 def test_a_request_that_answers_a_token_joins_the_very_next_step():
     first, second, steps = Request([1, 2], max_new_tokens=9), Request([3], max_new_tokens=1), []
     runner = FakeRunner(True, fails=lambda: False, done=lambda: True, before_step=steps.append)
-    engine = Engine(None, Scheduler(Limits(slots=64, rows=2, step_tokens=8)), runner)
+    engine = Engine(None, new_scheduler(slots=64, rows=2, step_tokens=8), runner)
     # It would wait for an hour, were it not for the arrival.
     engine.slack = SimpleNamespace(
         affordable=lambda: 3600 * (len(steps) == 2), spend=lambda seconds: None, record=lambda *_, **__: None

@@ -5,11 +5,12 @@ import random
 from collections import Counter, defaultdict
 
 import pytest
+from slotline.server.engine.cache import cache, snapshots
 from slotline.server.engine.engine import Engine
 from slotline.server.engine.request import Outcome, Request
-from slotline.server.engine.scheduler.scheduler import Limits, Scheduler, admission
+from slotline.server.engine.scheduler import admission
 
-from .fake_runner import FakeRunner, next_token, score_of
+from .fake_runner import POISON, FakeRunner, memory_of, new_scheduler, next_token, score_of
 
 
 class Recorder:
@@ -29,12 +30,13 @@ def nodes_below(node):
 
 
 def check_ownership(scheduler):
-    """Unowned + tree-owned + private slots are the pool, and the tree's counts are true."""
-    tree, running = scheduler._tree, list(scheduler._running)
+    """Every pool adds up, and the tree's counts are true."""
+    cache = scheduler._cache
+    tree, running = cache._tree, list(scheduler._running)
     nodes = list(nodes_below(tree.root))
     owned = [slot for node in nodes for slot in node.slots]
     private = [slot for sequence in running for slot in sequence.slots[sequence.node.depth :]]
-    assert sorted([*scheduler._pool._free, *owned, *private]) == list(range(scheduler._pool.size))
+    assert sorted([*cache._pool._free, *owned, *private]) == list(range(cache._pool.size))
     assert all(s.slots[: s.node.depth] == s.node.path_slots() for s in running)
 
     locks = Counter(node for sequence in running for node in sequence.node.path())
@@ -44,18 +46,36 @@ def check_ownership(scheduler):
     rows = scheduler._free_rows + [sequence.row for sequence in running]
     assert sorted(rows) == list(range(scheduler._limits.rows))
 
+    kept = cache._snapshots._held
+    assert set(kept) == {node for node in nodes if node.pinned}
+    for index, pool in enumerate(cache._rolling):
+        held = [slot for sequence in running for slot in pool.held_by(sequence)]
+        holders = Counter(held + [slot for snapshot in kept.values() for slot in snapshot[index]])
+        assert pool._holders.tolist() == [holders[slot] for slot in range(pool.size)]
+        assert sorted([*pool.free._free, *holders]) == list(range(pool.size))
+        assert 0 <= pool.room == pool.size - len(held)
+
 
 class World:
     def __init__(self, seed):
         chance = self.chance = random.Random(seed)
         rows, encoder = chance.randint(1, 8), seed % 5 == 4
-        self.limits = Limits(
-            slots=chance.choice([48, 64, 200]),
-            rows=rows,
-            step_tokens=rows + (26 if encoder else chance.choice([0, 5, 40])),
-            prefix_cache=not encoder and seed % 7 != 6,
-            start_token=9 if encoder else None,
+        self.memory = memory_of(start_token=9)
+        if not encoder:
+            window, states = chance.choice([0, 1, 3, 9, 9]), chance.random() < 0.4
+            self.memory = memory_of(window, states, short_length=chance.choice([0, 0, 18]))
+        self.slots = chance.choice([48, 64, 200])
+        self.step_tokens = rows + (26 if encoder else chance.choice([0, 5, 40]))
+        self.scheduler = new_scheduler(
+            self.slots,
+            rows,
+            self.step_tokens,
+            self.memory,
+            window_slots=self.memory.window * chance.choice([2, 4, 30]),
+            states=chance.choice([2, 5, 30]),
+            prefix_cache=seed % 7 != 6,
         )
+        self.poison_rate = chance.choice([0, 0, 0.1])
         fault_rate = chance.choice([0, 0, 0.01])
         self.runner = FakeRunner(
             asynchronous=seed % 3 > 0,
@@ -63,8 +83,8 @@ class World:
             done=self.device_is_done,
             before_step=self.check_step,
             mid_step=self.act,
+            memory=self.memory,
         )
-        self.scheduler = Scheduler(self.limits)
         self.engine = Engine(None, self.scheduler, self.runner)
         self.engine._deliver = self.receive
         self.stems = [[chance.randrange(5) for _ in range(20)] for _ in range(2)]
@@ -77,12 +97,13 @@ class World:
         while self.to_come and chance.random() < 0.25:
             self.to_come -= 1
             stem = chance.choice(self.stems)[: chance.randint(0, 20)]
+            own = [chance.randrange(5) for _ in range(chance.randint(not stem, 4))]
             request = Request(
-                prompt=stem + [chance.randrange(5) for _ in range(chance.randint(not stem, 4))],
+                prompt=stem + own + [POISON] * (chance.random() < self.poison_rate),
                 max_new_tokens=chance.choice([0, 1, 2, 8, 22, 22]),
                 stop_ids=chance.choice([frozenset(), frozenset([0]), frozenset([7]), frozenset([7])]),
                 logprobs=chance.random() < 0.3,
-                prompt_logprobs=self.limits.start_token is None and chance.random() < 0.2,
+                prompt_logprobs=self.memory.start_token is None and chance.random() < 0.2,
                 priority=chance.choice([0, 0, 0, 1, -1]),
                 cache_salt=chance.choice(["", "", "", "other"]),
                 constraint=Recorder() if chance.random() < 0.1 else None,
@@ -102,13 +123,15 @@ class World:
     def check_step(self, step):
         sequences = step.decodes + [chunk.sequence for chunk in step.chunks]
         assert not any(sequence.request in self.endings for sequence in sequences)
-        assert (
-            len(step.decodes) + sum(end - start for _, start, end in step.chunks) <= self.limits.step_tokens
-        )
+        assert len(step.decodes) + sum(end - start for _, start, end in step.chunks) <= self.step_tokens
         assert all(end > sequence.encoded for sequence, _, end in step.chunks)
         for newcomer, _, _ in step.admitted:
             assert all(newcomer.rank < other.rank for other in self.scheduler._waiting)
         check_ownership(self.scheduler)
+        for newcomer, _, cached in step.admitted:
+            self.seen["hits on snapshots"] += bool(cached and self.scheduler._cache._rolling)
+            self.seen["catching up"] += cached < newcomer.matched
+            self.seen["retries"] += not newcomer.trusts_cache
 
     def receive(self, report):
         assert not any(r in self.endings for r in (*report.tokens, *report.prompt_scores, *report.endings))
@@ -137,11 +160,11 @@ class World:
 
     def check_answer(self, request):
         """It is what the request would have had alone, or the start of that if it was cut short."""
-        prefix = request.prompt + [self.limits.start_token] * (self.limits.start_token is not None)
+        prefix = request.prompt + [self.memory.start_token] * (self.memory.start_token is not None)
         tokens, scores = [], []
         while len(tokens) < request.max_new_tokens and not request.stop_ids.intersection(tokens):
             scores.append(score_of(prefix + tokens))
-            tokens.append(next_token(prefix + tokens))
+            tokens.append(next_token(prefix + tokens, 0 < self.memory.short_length < len(prefix + tokens)))
         prompt_scores = [score_of(request.prompt[: at + 1]) for at in range(1, len(request.prompt))]
         outcome = self.endings[request].outcome
         for found, expected in (
@@ -155,8 +178,10 @@ class World:
         if outcome is Outcome.ABORTED:
             assert request in self.aborted
         elif outcome is Outcome.FAILED:
-            assert self.endings[request].error.startswith("Fault")
+            error = self.endings[request].error
+            assert error.startswith("Fault") or (POISON in prefix and "NaN" in error)
         else:
+            assert POISON not in prefix
             assert (outcome is Outcome.STOP_ID) == bool(request.stop_ids.intersection(tokens))
         self.seen[outcome] += 1
 
@@ -166,14 +191,24 @@ def test_every_request_ends_with_its_own_answer_and_every_slot_returns(monkeypat
     monkeypatch.setattr(admission, "_FIRST_GUESS", 2)
     monkeypatch.setattr(admission, "_GAIN", 0)
     monkeypatch.setattr("slotline.server.engine.engine._POLL_SECONDS", 0)
+    for module in (snapshots, cache):
+        monkeypatch.setattr(module, "LEAST_GAIN", 3)
+    monkeypatch.setattr(snapshots, "BEFORE_PROMPT_END", 2)
     caplog.set_level(logging.CRITICAL)
-    seen = Counter()
-    for seed in range(105):
+    seen, make_room = Counter(), snapshots.Snapshots.make_room
+
+    def counting_evictions(self, pool, count):
+        seen["snapshots evicted"] += len(pool.free) < count
+        make_room(self, pool, count)
+
+    monkeypatch.setattr(snapshots.Snapshots, "make_room", counting_evictions)
+    for seed in range(210):
         print("seed", seed)
         world = World(seed)
         world.run()
         for request in world.requests:
             world.check_answer(request)
-        assert (world.load.running, world.load.waiting, world.load.free_slots) == (0, 0, world.limits.slots)
-        seen += world.seen
-    assert all(seen[event] >= 100 for event in (*Outcome, "preemptions", "cache hits")), seen
+        assert (world.load.running, world.load.waiting, world.load.free_slots) == (0, 0, world.slots)
+        seen.update(world.seen)
+    events = ("preemptions", "cache hits", "hits on snapshots", "catching up", "snapshots evicted", "retries")
+    assert all(seen[event] >= 100 for event in (*Outcome, *events)), seen

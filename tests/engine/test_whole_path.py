@@ -8,12 +8,13 @@ import pytest
 import torch
 from slotline.server import kernels
 from slotline.server.engine.runner import graphs
-from slotline.server.engine.runner.worker import Passes
+from slotline.server.engine.runner.worker import Worker
 from slotline.v1.inference_pb2 import FINISH_REASON_ABORTED
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from tests.kernels.conftest import gpu  # noqa: F401
+from tests.models.direct import poison
 from tests.serving import joined, serve
 
 VOCABULARY = 1000
@@ -68,13 +69,13 @@ def run_together(server, prompts, new_tokens, **fields):
 
 @pytest.fixture(autouse=True)
 def pool_of_nan(monkeypatch):
-    allocate = Passes.allocate_cache
+    allocate = Worker.allocate
 
-    def poisoned(passes, slots):
-        allocate(passes, slots)
-        passes.cache.fill_(torch.nan)
+    def poisoned(worker, sizes):
+        allocate(worker, sizes)
+        poison(worker)
 
-    monkeypatch.setattr(Passes, "allocate_cache", poisoned)
+    monkeypatch.setattr(Worker, "allocate", poisoned)
 
 
 def check_in_float32(folder, prompts):

@@ -6,14 +6,16 @@ import torch
 import triton
 from slotline.server.kernels import gpu
 from slotline.server.kernels.gpu import launch
-from slotline.server.kernels.interface import DRAW_WORDS, Experts, Heads, Norm, RowState, Scoring
+from slotline.server.kernels.interface import SAMPLING_WORDS, Experts, Heads, Norm, RowState, Scoring
 from slotline.server.kernels.quantized import FP8, Quantized
 from triton.backends.compiler import GPUTarget
 
 CARDS = {
-    80: launch.Card(108, 163 << 10, hopper=False),
-    89: launch.Card(128, 99 << 10, hopper=False),
-    90: launch.Card(132, 227 << 10, hopper=True),
+    80: launch.Card(108, 163 << 10, 80),
+    89: launch.Card(128, 99 << 10, 89),
+    90: launch.Card(132, 227 << 10, 90),
+    100: launch.Card(148, 227 << 10, 100),
+    120: launch.Card(170, 99 << 10, 120),
 }
 
 
@@ -64,9 +66,11 @@ def launch_quantized(dtype, all_shapes):
 
 
 def launch_everything(all_shapes):
-    rows = RowState(ints(4, 64), ints(4), ints(4, 32000), empty(4, 32000, dtype=torch.float32), ints(4, 1000))
+    rows = RowState(
+        ints(2, 4, 64), ints(4), ints(4, 32000), empty(4, 32000, dtype=torch.float32), ints(4, 1000)
+    )
     norm = Norm(empty(4096), 1e-5)
-    gpu.feed(ints(4, 8), rows)
+    gpu.feed(ints(6, 8), rows)
     for count in (1, 16, 64, 128, 256, 8192):
         gpu.linear(empty(count, 4096), empty(28672, 4096), norm=norm, activation="silu", gated=True)
         gpu.linear(empty(count, 14336), empty(4096, 14336), residual=empty(count, 4096))
@@ -76,7 +80,7 @@ def launch_everything(all_shapes):
     gpu.rotate_and_store(
         empty(2, 6144), empty(2, 9, 8, 128), ints(2), ints(2), rotary, (head_norm, head_norm)
     )
-    gpu.sample(empty(2, 32000), ints(2, DRAW_WORDS), rows)
+    gpu.sample(empty(2, 32000), ints(2, SAMPLING_WORDS), rows)
     experts = Experts(empty(128, 1536, 2048), empty(128, 2048, 768), 8, True, "silu")
     for count in (1, 512, 8192) if all_shapes else (1,):
         gpu.mix_experts(empty(count, 2048), empty(count, 128), experts, empty(count, 2048))

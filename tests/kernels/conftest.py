@@ -52,7 +52,7 @@ def gpu(monkeypatch):
     from slotline.server.kernels.gpu import launch
 
     if os.environ.get("TRITON_INTERPRET"):
-        monkeypatch.setattr(launch, "card", lambda: launch.Card(6, 227 << 10, hopper=True))
+        monkeypatch.setattr(launch, "card", lambda: launch.Card(6, 227 << 10, 90))
         monkeypatch.setattr("triton.runtime.interpreter._convert_float", _convert_as_a_gpu_does)
     torch.manual_seed(0)
     return gpu

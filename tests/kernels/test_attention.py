@@ -135,7 +135,7 @@ def test_work_always_fits_its_buffers(gpu, heads, groups, chunks):
     from slotline.server.kernels.gpu import attention_work
 
     if not torch.cuda.is_available():
-        gpu.launch.card = lambda: gpu.launch.Card(132, 227 << 10, hopper=True)  # the fixture restores it
+        gpu.launch.card = lambda: gpu.launch.Card(132, 227 << 10, 90)  # the fixture restores it
     shared, ends = [], []
     for count, keys, own in groups:
         if keys:

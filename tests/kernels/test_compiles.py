@@ -6,11 +6,14 @@ from pathlib import Path
 import pytest
 
 
-@pytest.mark.parametrize("capability", [80, 89, 90])
+@pytest.mark.parametrize("capability", [80, 89, 90, 120])
 def test_every_kernel_compiles_and_fits_shared_memory(capability):
     pytest.importorskip("triton")
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, Path(__file__).with_name("compile_for.py"), str(capability)]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr[-3000:]
-    assert len({line.split()[0] for line in done.stdout.splitlines()}) == {80: 15, 89: 16, 90: 17}[capability]
+    assert (
+        len({line.split()[0] for line in done.stdout.splitlines()})
+        == {80: 15, 89: 16, 90: 17, 120: 16}[capability]
+    )

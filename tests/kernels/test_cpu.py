@@ -113,7 +113,7 @@ def test_activations_value_by_value(target, activation):
 )
 def test_rotate_and_store(target, heads, kv_heads, size, pairs, normed):
     qkv, cache = target.random(3, (heads + 2 * kv_heads) * size), target.random(2, 9, kv_heads, size)
-    positions, slots = target.ints([5, 0, 2]), target.ints([8, 0, 3])
+    positions, slots = target.ints([5, 0, 2]), target.ints([8, -1, 3])
     rotary = torch.randn(6, 2 * pairs) if pairs else None
     norms = (make_norm(target, size)[0], make_norm(target, size)[0]) if normed else None
     wide_norms = norms and tuple(replace(norm, weight=exact(norm.weight)) for norm in norms)

@@ -17,12 +17,14 @@ def make_norm(target, width, centered=False):
 
 
 def test_feed_fills_the_table_and_skips_padding(gpu, target):
-    inputs = [[7, -1, -1, 0], [0, 3, 5, 0], [11, 12, 13, -1], [2, 0, 1, 0]]
-    state = RowState(target.ints([[-5] * 6] * 3), target.ints([40, 41, 42]), None, None, None)
-    wide = RowState(state.table.cpu().clone(), state.last_tokens.cpu(), None, None, None)
-    expected = reference.feed(torch.tensor(inputs, dtype=torch.int32)[:, :3], wide)
-    assert gpu.feed(target.ints(inputs), state).tolist()[:3] == expected.tolist() == [7, 40, 41]
-    assert state.table.tolist() == wide.table.tolist()
+    inputs = [[7, -1, -1, 0], [0, 3, 5, 0], [0, 3, 5, 0], [2, 0, 1, 0], [11, -1, 13, -1], [21, 22, 23, -1]]
+    tables = torch.full((2, 3, 6), -5)
+    states = [RowState(target.ints(tables), target.ints([40, 41, 42]), None, None, None)]
+    states.append(RowState(tables.int(), states[0].last_tokens.cpu(), None, None, None))
+    expected = reference.feed(torch.tensor(inputs, dtype=torch.int32)[:, :3], states[1])
+    assert gpu.feed(target.ints(inputs), states[0]).tolist()[:3] == expected.tolist() == [7, 40, 41]
+    tables[[0, 0, 1, 1, 1], [2, 1, 2, 0, 1], [0, 5, 0, 3, 5]] = torch.tensor([11, 13, 21, 22, 23])
+    assert states[0].tables.tolist() == states[1].tables.tolist() == tables.tolist()
 
 
 @pytest.mark.parametrize(
@@ -93,7 +95,7 @@ def compare_linear(gpu, target, options, x, weight, rows):
 
 
 @pytest.mark.parametrize(("count", "width"), [(41, 88), (100, 88), (129, 200), (2100, 136)])
-def test_gated_products_of_many_tokens(gpu, target, count, width):
+def test_gated_gemms_of_many_tokens(gpu, target, count, width):
     if target == Target("cpu", torch.float32):
         pytest.skip("float32 goes to cuBLAS")
     width += 4096 if target.device == "cuda" else 0
@@ -116,9 +118,9 @@ def test_rotate_and_store(gpu, target, heads, kv_heads, size, pairs, normed):
     )
     reference_cache = exact(cache)
     expected = reference.rotate_and_store(
-        exact(qkv)[:3], reference_cache, positions.cpu()[:3], slots.cpu()[:3], exact(rotary), reference_norms
+        exact(qkv), reference_cache, positions.cpu(), slots.cpu(), exact(rotary), reference_norms
     )
-    target.check(gpu.rotate_and_store(qkv, cache, positions, slots, rotary, norms)[:3], expected)
+    target.check(gpu.rotate_and_store(qkv, cache, positions, slots, rotary, norms), expected)
     target.check(cache.flatten(0, 1), reference_cache.flatten(0, 1))
 
 

@@ -3,13 +3,17 @@
 import json
 import shutil
 
-import numpy as np
 import torch
 from slotline.server.checkpoints.checkpoint import Checkpoint
 from slotline.server.checkpoints.model_loader import load_model
+from slotline.server.engine.cache.cache import Cache
+from slotline.server.engine.cache.pools import PoolSizes
+from slotline.server.engine.request import Request
+from slotline.server.engine.runner.batch import lay_out
+from slotline.server.engine.runner.rows import Rows
+from slotline.server.engine.runner.worker import Worker
+from slotline.server.engine.scheduler.step import Chunk, Sequence, Step
 from slotline.server.kernels import reference
-from slotline.server.kernels.interface import Spans
-from slotline.server.models.interface import Batch, EncoderDecoder
 
 PROMPT = torch.randint(3, 500, (40,), generator=torch.Generator().manual_seed(0)).tolist()
 ANSWER = PROMPT[:9:-1]
@@ -30,25 +34,30 @@ def logprobs(model, prompt=PROMPT, answer=ANSWER):
 
 @torch.inference_mode()
 def forward(model, prompt=PROMPT, answer=ANSWER):
-    size, seq2seq = model.dimensions, isinstance(model, EncoderDecoder)
-    tokens = torch.tensor(
-        [*prompt, *[model.start_token for _ in range(seq2seq)], *answer[:-1]], dtype=torch.int32
-    )
-    places = torch.arange(len(tokens), dtype=torch.int32)  # a token's position is also its slot
-    shape = (size.layers, 2, len(tokens), size.heads.kv, size.heads.size)
-    cache = torch.full(shape, torch.nan, dtype=model.dtype)
+    memory, length = model.memory, len(prompt) + len(answer) + 1
+    sizes = PoolSizes(length, length + memory.window, states=2)
+    rows = Rows(memory.tables, 1, length, 0, torch.device("cpu"))
+    worker = Worker(model, reference, rows, length, model.dtype)
+    worker.allocate(sizes)
+    poison(worker)
 
-    def plan(queries, keys, causal):
-        spans = Spans(*np.array([[0], [len(queries)], [keys[0]], [keys[-1] + 1]], dtype=np.int32))
-        packed = torch.from_numpy(reference.pack_spans(spans, size.heads, len(queries)))
-        return reference.plan_attention(packed, places[None], queries, size.heads, causal)
+    sequence = Sequence.of(Request(prompt, 1), 0, memory)
+    sequence.tokens.extend(answer[:-1])
+    sequence.row, sequence.known = 0, len(sequence.tokens)
+    cache = Cache(memory, sizes, length, prefix_cache=False)
+    assert cache.match(sequence, 0)
+    cache.start(sequence)
+    chunk = Chunk(sequence, 0, cache.reserve(sequence, length))
+    worker.load(lay_out(Step([], [chunk], admitted=[Chunk(sequence, 0, 0)]), memory)[1])
+    worker.run()
+    return worker.hidden[: chunk.end - sequence.encoded]
 
-    own, cross = places, None
-    if seq2seq:
-        read, own = places[: len(prompt)], places[len(prompt) :]
-        model.encode(Batch(tokens[read], read, read, plan(read, read, causal=False)), cache)
-        cross = plan(own, read, causal=False)
-    return model.forward(Batch(tokens[own], own, own, plan(own, own, causal=True), cross), cache)
+
+def poison(worker):
+    """So that reading what was never written shows."""
+    for layer in worker.tensors:
+        for tensor in layer:
+            tensor.fill_(torch.nan)
 
 
 def assert_matches(model, reference):

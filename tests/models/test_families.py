@@ -31,10 +31,12 @@ def converse(server, encoder_decoder):
     # More requests than rows, ending at different times: the later prompts share steps with others' decoding.
     calls = [submit(prompt, 20 + 6 * i, not encoder_decoder) for i, prompt in enumerate(prompts)]
     responses = [call.result() for call in calls]
-    prompts.append(prompts[0][:80] + prompts[3])
-    responses.append(submit(prompts[-1], 30, False).result())
+    # With windows or states, the first to branch off only leaves the snapshot from which the second starts.
+    for branch in (prompts[3], prompts[4]):
+        prompts.append(prompts[0][:80] + branch)
+        responses.append(submit(prompts[-1], 15, False).result())
     assert responses[-1].usage.cached_prompt_tokens == (0 if encoder_decoder else 80)
-    assert [len(response.logprobs) for response in responses] == [20, 26, 32, 38, 44, 50, 30]
+    assert [len(response.logprobs) for response in responses] == [20, 26, 32, 38, 44, 50, 15, 15]
     server.wait_until_idle()
     return list(zip(prompts, responses, strict=True))
 

@@ -6,6 +6,8 @@ from slotline.server.checkpoints.checkpoint import Checkpoint
 from slotline.server.errors import StartupError
 from transformers import AutoModelForCausalLM
 
+from tests.serving import serve
+
 from .direct import ANSWER, PROMPT, assert_matches, edited_copy, load, logprobs
 from .tiny import CONTEXT, Tiny, tiny
 
@@ -38,26 +40,53 @@ def test_scaling_matches_transformers(scaling, tmp_path):
     assert (logprobs(model) - tiny("llama").logprobs(PROMPT, ANSWER)).abs().max() > 0.1
 
 
-@pytest.mark.parametrize("trained", [32, 128])
-def test_dynamic_scaling_follows_the_context_length(trained, tmp_path):
+def test_yarn_multiplies_its_magnitude_by_attn_factor(tmp_path):
+    """transformers does not read the key, so it is told the product: (1 + 0.1 ln 4) * 0.8782 is 1."""
+    scaling = YARN | {"factor": 4.0}
+    ours = with_rotary(tmp_path / "ours", rope_scaling=scaling | {"attn_factor": 0.8782})
+    magnitude = Checkpoint.open(str(ours)).spec.layers[0].attention.rotary.frequencies(1)[1]
+    assert magnitude == pytest.approx(1, abs=1e-4)
+    theirs = with_rotary(tmp_path / "theirs", rope_scaling=scaling | {"attention_factor": magnitude})
+    assert_matches(load(ours), oracle(theirs))
+
+
+@pytest.mark.parametrize(("trained", "limit"), [(32, LENGTH), (128, None)])
+def test_dynamic_scaling_leaves_a_short_request_alone(trained, limit, tmp_path):
     with_rotary(tmp_path, rope_scaling={"type": "dynamic", "factor": 4.0}, max_position_embeddings=trained)
     assert load(tmp_path).dimensions.context_length == 4 * trained
-    assert_matches(load(tmp_path, max_context=LENGTH), oracle(tmp_path))
+    assert_matches(load(tmp_path, max_context=limit), oracle(tmp_path))
+
+
+def longrope(folder, original, spelling="longrope"):
+    scaling = {"type": spelling} | LONGROPE
+    return with_rotary(
+        folder,
+        "phi3",
+        rope_scaling=scaling,
+        partial_rotary_factor=0.75,
+        original_max_position_embeddings=original,
+    )
 
 
 @pytest.mark.parametrize(("spelling", "original"), [("longrope", 32), ("su", 32), ("longrope", 128)])
-def test_longrope_follows_the_context_length(spelling, original, tmp_path):
-    ours, theirs = (
-        with_rotary(
-            tmp_path / name,
-            "phi3",
-            rope_scaling={"type": name} | LONGROPE,
-            partial_rotary_factor=0.75,
-            original_max_position_embeddings=original,
-        )
-        for name in (spelling, "longrope")
-    )
-    assert_matches(load(ours, max_context=LENGTH), oracle(theirs))
+def test_longrope_follows_the_length_of_the_request(spelling, original, tmp_path):
+    ours, theirs = longrope(tmp_path / "ours", original, spelling), longrope(tmp_path / "theirs", original)
+    assert_matches(load(ours), oracle(theirs))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_request_that_outgrows_the_short_table_is_computed_again(device, tmp_path):
+    """The three prompts begin alike, so neither table's cached keys may serve the other."""
+    model, prompts = oracle(longrope(tmp_path, original=32)), [PROMPT, PROMPT[:20], PROMPT[:28]]
+    fields = {"max_new_tokens": 9, "stopping": {"ignore_eos": True}, "output": {"logprobs": True}}
+    with serve(tmp_path, "--device", device, "--dtype", "float32", "--kv-slots", 512) as server:
+        calls = [server.submit(tokens={"ids": prompt}, **fields) for prompt in prompts]
+        responses = [call.result() for call in calls]
+    assert [response.usage.preemptions for response in responses] == [0, 0, 1]
+    for prompt, response in zip(prompts, responses, strict=True):
+        for count, found in enumerate(response.logprobs, start=1):
+            expected = model.logprobs(prompt, response.token_ids[:count])[-1, found.token_id]
+            assert found.logprob == pytest.approx(expected.item(), abs=1e-4)
 
 
 def test_every_spelling_gives_the_same_logits(tmp_path):

@@ -76,6 +76,10 @@ _RECIPES = {
     "gemma": ("gemma", LLAMA),
     "gemma2": ("gemma2", _GEMMA2 | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 6.0}),
     "gemma3": ("gemma3_text", _GEMMA3),
+    "gemma3-five-to-one": (
+        "gemma3_text",
+        _GEMMA3 | {"num_hidden_layers": 6, "layer_types": ["sliding_attention"] * 5 + ["full_attention"]},
+    ),
     "gemma3-multimodal": (
         "gemma3",
         {"text_config": _GEMMA3, "vision_config": _VISION, "mm_tokens_per_image": 4},

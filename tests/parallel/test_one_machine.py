@@ -91,6 +91,12 @@ def test_dense_then_a_follower_dies(side_by_side):
     assert_ends(server, ranks, 1)
 
 
+def test_windows_match_on_two_ranks():
+    model = tiny("gemma3-five-to-one")
+    with serve_process(model.folder, *CPU, "--tensor-parallel", 2) as server:
+        assert_matches(server, model)
+
+
 def test_alibi_then_the_leader_dies(side_by_side):
     server, model = ready(side_by_side, "alibi")
     assert_matches(server, model)

@@ -8,12 +8,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ...kernels.interface import DRAW, GENERATED, IN_PROMPT, IS_STOP, Ints, RowState
+from ...kernels.interface import GENERATED, IN_PROMPT, IS_STOP, SAMPLING_PARAMS, Ints, RowState
 from ..request import Constraint, Request
 from ..scheduler.step import Sequence
+from .batch import Prefix
 from .transfer import upload
 
-Prefix = tuple[int, Ints]  # a row, and the cached slots that it starts with
 Cells = tuple[int, NDArray[Any], NDArray[Any]]  # a row, some of its columns, and their values
 
 # Outside these bounds float32 cannot hold both a logit and its noise. Below them, decoding is greedy.
@@ -22,43 +22,47 @@ _CELLS_PER_UPLOAD = 1 << 20
 
 
 class Rows:
-    def __init__(self, rows: int, context: int, vocab_size: int, device: torch.device) -> None:
+    def __init__(self, tables: int, rows: int, context: int, vocab_size: int, device: torch.device) -> None:
         def empty(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
             return torch.empty(shape, dtype=dtype, device=device)
 
         self.state = RowState(
-            table=empty(rows, context),
+            tables=empty(tables, rows, context),
             last_tokens=empty(rows).zero_(),
             history=empty(rows, vocab_size),
             bias=empty(rows, vocab_size, dtype=torch.float32),
             masks=empty(rows, -(-vocab_size // 32)),
         )
+        self.count = rows
         self.device = device
         self._vocab_size = vocab_size
-        self._draws = np.zeros(rows, DRAW)
+        self._params = np.zeros(rows, SAMPLING_PARAMS)
         self._stops_from = np.zeros(rows, np.int32)  # the first position whose logits may choose a stop id
 
     def reuse(self, prefixes: list[Prefix]) -> None:
-        _scatter(self.state.table, ((row, np.arange(len(slots)), slots) for row, slots in prefixes))
+        cells = (
+            (p.table * self.count + p.row, p.position + np.arange(len(p.slots)), p.slots) for p in prefixes
+        )
+        _scatter(self.state.tables, cells)
 
     def admit(self, sequences: list[Sequence]) -> None:
         """Prepares sampling for sequences that start, or start again."""
         for sequence in sequences:
-            self._draws[sequence.row] = self._settings(sequence)
+            self._params[sequence.row] = self._settings(sequence)
             self._stops_from[sequence.row] = sequence.prompt_length - 1 + sequence.request.min_new_tokens
-        if shaped := [sequence for sequence in sequences if _is_shaped(sequence.request)]:
-            rows = upload(np.array([sequence.row for sequence in shaped]), self.device)
+        if penalized := [sequence for sequence in sequences if _is_penalized(sequence.request)]:
+            rows = upload(np.array([sequence.row for sequence in penalized]), self.device)
             self.state.history.index_fill_(0, rows, 0)
             self.state.bias.index_fill_(0, rows, 0)
-            _scatter(self.state.history, map(_history, shaped))
-            _scatter(self.state.bias, map(_bias, shaped))
+            _scatter(self.state.history, map(_history, penalized))
+            _scatter(self.state.bias, map(_bias, penalized))
 
-    def draws(self, rows: Ints, sources: Ints, positions: Ints) -> NDArray[np.void]:
-        draws = self._draws[rows]
-        draws["source"] = sources
-        draws["position"] = positions
-        draws["hide_stops"] = positions < self._stops_from[rows]
-        return draws
+    def params(self, rows: Ints, sources: Ints, positions: Ints) -> NDArray[np.void]:
+        params = self._params[rows]
+        params["source"] = sources
+        params["position"] = positions
+        params["hide_stops"] = positions < self._stops_from[rows]
+        return params
 
     def set_masks(self, constraints: dict[int, Constraint]) -> None:
         masks = np.frombuffer(bytearray().join(c.mask for c in constraints.values()), np.int32)
@@ -69,7 +73,7 @@ class Rows:
         request, sampling = sequence.request, sequence.request.sampling
         fields = {
             "row": sequence.row,
-            "shaped": _is_shaped(request),
+            "penalized": _is_penalized(request),
             "masked": request.constraint is not None,
             "seed_low": sampling.seed & 0xFFFFFFFF,
             "seed_high": sampling.seed >> 32,
@@ -81,10 +85,10 @@ class Rows:
             "presence_penalty": sampling.presence_penalty,
             "frequency_penalty": sampling.frequency_penalty,
         }
-        return tuple(fields.get(name, 0) for name in DRAW.names or ())
+        return tuple(fields.get(name, 0) for name in SAMPLING_PARAMS.names or ())
 
 
-def _is_shaped(request: Request) -> bool:
+def _is_penalized(request: Request) -> bool:
     sampling = request.sampling
     penalized = sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
     return bool(penalized or sampling.logit_bias or request.min_new_tokens)
@@ -107,7 +111,7 @@ def _bias(sequence: Sequence) -> Cells:
 def _scatter(target: Tensor, cells: Iterable[Cells]) -> None:
     for group in _bounded_groups(cells):
         index = np.concatenate(
-            [row * target.shape[1] + columns.astype(np.int64) for row, columns, _ in group]
+            [row * target.shape[-1] + columns.astype(np.int64) for row, columns, _ in group]
         )
         values = np.concatenate([values for _, _, values in group])
         target.view(-1).index_copy_(0, upload(index, target.device), upload(values, target.device))

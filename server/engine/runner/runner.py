@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...kernels.interface import DRAW_WORDS, Ints
+from ...kernels.interface import SAMPLING_WORDS, Ints, Spans
 from ..request import Constraint
 from ..scheduler.step import Chunk, Sequence, Step, StepResult
 from . import logprobs
-from .batch import Layout, lay_out_decoder, lay_out_encoder
+from .batch import lay_out
 from .transfer import Outbound, upload
-from .worker import Passes
+from .worker import Worker
 
 
 @dataclass
@@ -35,18 +35,18 @@ class Launch:
 
 
 class Runner:
-    def __init__(self, passes: Passes) -> None:
-        self._passes = passes
-        self._model = passes.model
-        self._rows = passes.rows
-        self._device = passes.device
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+        self._model = worker.model
+        self._rows = worker.rows
+        self._device = worker.device
         self.asynchronous = self._device.type == "cuda"
-        rows = len(self._rows.state.table)
-        self._logits = passes.hidden.new_empty(rows, self._model.dimensions.vocab_size)
+        rows = self._rows.count
+        self._logits = worker.hidden.new_empty(rows, self._model.dimensions.vocab_size)
         self._tokens = torch.empty(rows, dtype=torch.int32, device=self._device)
         self._results = Outbound(self._tokens)
         self._stream = torch.cuda.default_stream(self._device) if self.asynchronous else None
-        self._sampling = passes.add_program(self._run_sampling, rows, lambda size: size * DRAW_WORDS)
+        self._sampling = worker.add_program(self._run_sampling, rows, lambda size: size * SAMPLING_WORDS)
 
     @contextmanager
     def thread_context(self) -> Iterator[None]:
@@ -64,24 +64,21 @@ class Runner:
         Their rows and slots may be given to others, but nothing writes to them before the next step.
         """
         if not self.asynchronous:
-            self._passes.between_layers = listen
+            self._worker.between_layers = listen
 
     def recover(self, error: Exception) -> None:
-        self._passes.recover(error)
+        self._worker.recover(error)
 
     def forward(self, step: Step) -> Launch:
         with self.phase("forward"):
             if admitted := [chunk.sequence for chunk in step.admitted]:
                 self._rows.admit(admitted)
-            layout = lay_out_decoder(step.decodes, step.chunks)
-            prefixes = [(s.row, np.array(s.slots[:end])) for s, _, end in step.admitted if end]
-            self._passes.load(prefixes, layout.inputs, layout.spans)
-            sampled, constrained = self._load_draws(step, layout)
-            if admitted and self._passes.has_encoder:
-                prompts = lay_out_encoder(admitted)
-                self._passes.encode(prompts.inputs, prompts.spans)
-            self._passes.run()
-            return Launch(sampled, constrained, step.scored, self._score_prompts(step.scored, layout))
+            sequences, batch = lay_out(step, self._model.memory)
+            self._worker.load(batch)
+            sampled, constrained = self._load_params(step, sequences, batch.spans)
+            self._worker.run()
+            prompt_scores = self._score_prompts(step.scored, sequences, batch.spans)
+            return Launch(sampled, constrained, step.scored, prompt_scores)
 
     def sample(self, launch: Launch) -> None:
         with self.phase("sample"):
@@ -117,30 +114,31 @@ class Runner:
     def _logits_at(self, tokens: Tensor) -> Tensor:
         """For some of the last batch's tokens, by their places in it."""
         logits = self._logits.new_empty(len(tokens), self._logits.shape[1])
-        return self._model.logits(self._passes.hidden[tokens], logits)
+        return self._model.logits(self._worker.hidden[tokens], logits)
 
-    def _load_draws(self, step: Step, layout: Layout) -> tuple[list[Sequence], dict[int, Constraint]]:
+    def _load_params(
+        self, step: Step, sequences: list[Sequence], spans: Spans
+    ) -> tuple[list[Sequence], dict[int, Constraint]]:
         decodes, completed = len(step.decodes), set(step.completed)
         which = np.array([True] * decodes + [chunk.sequence in completed for chunk in step.chunks])
-        sampled = layout.sequences[:decodes] + step.completed
+        sampled = sequences[:decodes] + step.completed
         if not sampled:
             return [], {}
-        spans = layout.spans
         last_tokens = spans.counts.cumsum(dtype=np.int32) - 1
-        draws = self._rows.draws(spans.rows[which], last_tokens[which], spans.end_keys[which] - 1)
-        words = np.zeros((self._sampling.size_for(len(draws)), DRAW_WORDS), np.int32)
-        words[len(draws) :, 0] = -1
-        words[: len(draws)] = draws.view(np.int32).reshape(-1, DRAW_WORDS)
+        params = self._rows.params(spans.rows[which], last_tokens[which], spans.end_keys[which] - 1)
+        words = np.zeros((self._sampling.size_for(len(params)), SAMPLING_WORDS), np.int32)
+        words[len(params) :, 0] = -1
+        words[: len(params)] = params.view(np.int32).reshape(-1, SAMPLING_WORDS)
         self._sampling.load(words.ravel(), len(words))
         return sampled, {s.row: s.request.constraint for s in sampled if s.request.constraint is not None}
 
-    def _score_prompts(self, chunks: list[Chunk], layout: Layout) -> list[logprobs.PendingScores]:
+    def _score_prompts(
+        self, chunks: list[Chunk], sequences: list[Sequence], spans: Spans
+    ) -> list[logprobs.PendingScores]:
         if not chunks:
             return []
         # Added to a position, this gives its token's place in the batch.
-        shifts = dict(
-            zip(layout.sequences, layout.spans.counts.cumsum() - layout.spans.end_keys, strict=True)
-        )
+        shifts = dict(zip(sequences, spans.counts.cumsum() - spans.end_keys, strict=True))
         sources = np.concatenate([np.arange(start, end) + shifts[s] for s, start, end in chunks])
         targets = np.concatenate([s.tokens[start + 1 : end + 1] for s, start, end in chunks])
         top = max(chunk.sequence.request.top_logprobs for chunk in chunks)
@@ -151,6 +149,6 @@ class Runner:
 
     def _run_sampling(self, words: Tensor, size: int) -> None:
         """It is captured in graphs: it reads nothing but its upload and buffers that never move."""
-        draws = words[: size * DRAW_WORDS].view(size, DRAW_WORDS)
-        logits = self._model.logits(self._passes.hidden.index_select(0, draws[:, 1]), self._logits[:size])
-        self._tokens[:size] = self._passes.kernels.sample(logits, draws, self._rows.state)
+        params = words[: size * SAMPLING_WORDS].view(size, SAMPLING_WORDS)
+        logits = self._model.logits(self._worker.hidden.index_select(0, params[:, 1]), self._logits[:size])
+        self._tokens[:size] = self._worker.kernels.sample(logits, params, self._rows.state)

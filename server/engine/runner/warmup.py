@@ -5,41 +5,42 @@ from functools import cache
 
 import torch
 
+from ..options import EngineInfo
 from ..request import Outcome, Request, Sampling
-from ..scheduler.scheduler import Limits, Scheduler
+from ..scheduler.scheduler import Scheduler
 from .graphs import Graphs
 from .runner import Runner
-from .worker import Passes
+from .worker import Worker
 
 _BYTES_PER_GRAPH = 4 << 20  # the driver's own copy of a graph of some hundred kernels
 
 
-def compile_kernels(passes: Passes, rehearse: Callable[[], None]) -> int:
+def compile_kernels(worker: Worker, rehearse: Callable[[], None]) -> int:
     """Compiles the kernels of the graphs and of `rehearse`. Returns the bytes that the graphs will need."""
     from ...kernels.gpu import launch
 
     with _capture_stream():
         # cuBLAS makes its handles and workspace on first use, which a capture does not allow.
-        square = passes.hidden.new_zeros(64, 64)
+        square = worker.hidden.new_zeros(64, 64)
         torch.addmm(square[0], square @ square, square)
         torch.cuda.empty_cache()
         before, pool = torch.cuda.memory_reserved(), torch.cuda.graph_pool_handle()
         with launch.recording() as calls:
-            for graphs in _graphs(passes):
+            for graphs in _graphs(worker):
                 # Tiles change only at powers of two.
                 graphs.capture([s for s in graphs.sizes if s.bit_count() == 1 or s == graphs.sizes[-1]], pool)
             temporaries = torch.cuda.memory_reserved() - before
             rehearse()
-    for graphs in _graphs(passes):
+    for graphs in _graphs(worker):
         graphs.forget()
     launch.compile_all(calls)
-    return temporaries + _BYTES_PER_GRAPH * sum(len(graphs.sizes) for graphs in _graphs(passes))
+    return temporaries + _BYTES_PER_GRAPH * sum(len(graphs.sizes) for graphs in _graphs(worker))
 
 
-def capture_graphs(passes: Passes) -> None:
+def capture_graphs(worker: Worker) -> None:
     pool = torch.cuda.graph_pool_handle()
     with _capture_stream():
-        for graphs in _graphs(passes):
+        for graphs in _graphs(worker):
             graphs.capture(graphs.sizes if graphs.replays else [], pool)
     torch.cuda.synchronize()
     # The first pinned buffer of each size takes milliseconds, during which the device can run dry.
@@ -49,8 +50,8 @@ def capture_graphs(passes: Passes) -> None:
     del buffers
 
 
-def _graphs(passes: Passes) -> list[Graphs]:
-    return [program for program in passes.programs if isinstance(program, Graphs)]
+def _graphs(worker: Worker) -> list[Graphs]:
+    return [program for program in worker.programs if isinstance(program, Graphs)]
 
 
 def _capture_stream() -> torch.cuda.StreamContext:
@@ -65,20 +66,18 @@ def _side_stream() -> torch.cuda.Stream:
     return torch.cuda.Stream()
 
 
-def run_worst_case(runner: Runner, limits: Limits, max_prompt_tokens: int) -> bool:
+def run_worst_case(runner: Runner, scheduler: Scheduler, info: EngineInfo) -> bool:
     """Fills every row and a whole step, with penalties, truncation and logprobs. False if a request fails."""
-    scheduler = Scheduler(limits)
     sampling = Sampling(temperature=1, top_p=0.9, top_k=50, repetition_penalty=1.1, logit_bias={0: 1})
-    scorable = limits.start_token is None
-    longest = max(1, min(max_prompt_tokens, limits.step_tokens - limits.rows + 1))
-    for row, length in enumerate([longest] + [1] * (limits.rows - 1)):
+    longest = max(1, min(info.max_prompt_tokens, info.step_tokens - info.max_running + 1))
+    for row, length in enumerate([longest] + [1] * (info.max_running - 1)):
         scheduler.submit(
             Request(
                 [0] * length,
                 1,
                 sampling,
                 logprobs=True,
-                prompt_logprobs=scorable,
+                prompt_logprobs=not info.encoder_decoder,
                 top_logprobs=20,
                 cache_salt=str(row),
             )

@@ -1,20 +1,41 @@
-"""Runs the model over a step's batch. It knows no request, so a tensor-parallel follower has one too."""
+"""Runs the model over a batch, in the memory that it declares. It knows no request, so followers have one."""
 
 from collections.abc import Callable
+from enum import Enum, auto
 from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ...kernels.interface import Ints, Kernels, Spans
-from ...models.interface import Batch, EncoderDecoder, Model
+from ...kernels.interface import POSITIONS, ROPE_POSITIONS, SLOTS, Heads, Ints, Kernels, Spans
+from ...models.interface import Batch, EncoderDecoder, KVCache, Model
+from ...models.memory import KeysAndValues
+from ..cache.pools import PoolSizes
+from .batch import HostBatch
 from .graphs import Direct, Function, Graphs, Program
-from .rows import Prefix, Rows
+from .rows import Rows
 
 
-class Passes:
-    """`inputs` are [4, T]: token ids, positions, slots and rows. A pass leaves its result in `hidden`."""
+class _Keys(Enum):
+    """Those that a token attends to."""
+
+    EARLIER = auto()
+    WINDOW = auto()
+    OWN_SPAN = auto()  # an encoder's, in both directions
+    ENCODED = auto()  # a decoder's cross-attention
+
+
+class _Attention(NamedTuple):
+    """Layers that agree in this share one plan."""
+
+    keys: _Keys
+    heads: Heads
+
+
+class Worker:
+    """A forward pass leaves its result in `hidden`."""
 
     def __init__(
         self, model: Model, kernels: Kernels, rows: Rows, step_tokens: int, kv_dtype: torch.dtype
@@ -24,87 +45,133 @@ class Passes:
         self.rows = rows
         self.device = rows.device
         self.between_layers: Callable[[], None] = lambda: None
-        self._kv_dtype = kv_dtype
         self.hidden = torch.zeros(
             step_tokens, model.dimensions.hidden_size, dtype=model.dtype, device=self.device
         )
-        self.allocate_cache(1)
-        self._heads = model.dimensions.heads
         self.programs: list[Program] = []
-        self._decoder = self.add_program(self._run_decoder, step_tokens, self._batch_words)
-        self._encoder = None
-        if isinstance(model, EncoderDecoder):
-            self._encoder = self.add_program(
-                partial(self._run_encoder, model), step_tokens, self._batch_words
-            )
+        self._memory = model.memory
+        self._kv_dtype = kv_dtype
+        self._loaded: list[Program] = []
+        self.allocate(PoolSizes(1, 1, 1))
 
-    @property
-    def has_encoder(self) -> bool:
-        return self._encoder is not None
+        layers = [layer for layer in self._memory.layers if isinstance(layer, KeysAndValues)]
+        self._attentions = {
+            layer: _Attention(_Keys.WINDOW if self._memory.table_of(layer) else _Keys.EARLIER, layer.heads)
+            for layer in layers
+        }
+        self._decoder_plans = list(dict.fromkeys(self._attentions.values()))
+        if isinstance(model, EncoderDecoder):
+            self._decoder_plans.append(_Attention(_Keys.ENCODED, layers[0].heads))
+            self._encoder_plans = [_Attention(_Keys.OWN_SPAN, layers[0].heads)]
+            self._encoder = self._add_forward(partial(self._run_encoder, model), self._encoder_plans)
+        self._decoder = self._add_forward(self._run_decoder, self._decoder_plans)
 
     def add_program(self, function: Function, largest: int, words: Callable[[int], int]) -> Program:
         on_gpu = self.device.type == "cuda"
         self.programs.append(Graphs(function, largest, words, self.device) if on_gpu else Direct(function))
         return self.programs[-1]
 
-    def allocate_cache(self, slots: int) -> None:
-        """Graphs hold the cache's address, so they are captured after this."""
-        layers, heads = self.model.dimensions.layers, self.model.dimensions.heads
-        self.cache = self.hidden.new_empty(layers, 2, slots, heads.kv, heads.size, dtype=self._kv_dtype)
+    def allocate(self, sizes: PoolSizes) -> None:
+        """Graphs hold the tensors' addresses, so they are captured after this."""
+        self.tensors: list[tuple[Tensor, ...]] = []  # by layer
+        unit_bytes = [0, 0, 0]
+        shapes: list[tuple[tuple[int, ...], torch.dtype]]
+        for layer in self._memory.layers:
+            if isinstance(layer, KeysAndValues):
+                pool = self._memory.table_of(layer)
+                shapes = [((2, sizes[pool], layer.heads.kv, layer.heads.size), self._kv_dtype)]
+            else:
+                pool = 2
+                shapes = [
+                    ((sizes.states, *layer.recurrence), torch.float32),
+                    ((sizes.states, *layer.convolution), self.model.dtype),
+                ]
+            self.tensors.append(tuple(self.hidden.new_empty(shape, dtype=dtype) for shape, dtype in shapes))
+            unit_bytes[pool] += sum(tensor.nbytes for tensor in self.tensors[-1]) // sizes[pool]
+        self.slot_bytes = PoolSizes(*unit_bytes)
 
-    def encode(self, inputs: Ints, spans: Spans) -> None:
-        assert self._encoder is not None
-        self._upload(self._encoder, inputs, [spans])
-        self._encoder.run()
-
-    def load(self, prefixes: list[Prefix], inputs: Ints, spans: Spans) -> None:
-        """Uploads what `run` will read. `prefixes` are the cached slots that rows start with."""
-        self.rows.reuse(prefixes)
-        attention = [spans]
-        if self._encoder is not None:  # the same tokens also attend to their prompts
-            attention.append(
-                Spans(spans.rows, spans.counts, np.zeros_like(spans.first_keys), spans.first_keys)
-            )
-        self._upload(self._decoder, inputs, attention)
+    def load(self, batch: HostBatch) -> None:
+        """Uploads what `run` will read."""
+        self.rows.reuse(batch.prefixes)
+        self._loaded = [self._upload(self._decoder, batch, self._decoder_plans)]
+        if batch.encoder is not None:
+            self._loaded.insert(0, self._upload(self._encoder, batch.encoder, self._encoder_plans))
 
     def run(self) -> None:
-        self._decoder.run()
+        for program in self._loaded:
+            program.run()
 
     def recover(self, error: Exception) -> None:
         """Makes ready for the steps after one that failed. Raises if there can be none."""
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
 
-    def _upload(self, program: Program, inputs: Ints, attention: list[Spans]) -> None:
-        """The padded inputs, then each attention's spans, at offsets that the size decides."""
-        count = inputs.shape[1]
-        size = program.size_for(count)
-        padded = np.zeros((4, size), np.int32)
-        padded[2, count:] = -1
-        padded[:, :count] = inputs
-        packs = [self.kernels.pack_spans(spans, self._heads, size) for spans in attention]
-        limit = self.kernels.packed_spans_limit(self._heads, size)
-        packs[:-1] = [np.pad(pack, (0, limit - len(pack))) for pack in packs[:-1]]
-        program.load(np.concatenate((padded.ravel(), *packs)), size)
+    def _add_forward(self, function: Function, plans: list[_Attention]) -> Program:
+        return self.add_program(function, len(self.hidden), lambda size: self._offsets(plans, size)[-1])
 
-    def _batch_words(self, size: int) -> int:
-        return 4 * size + 2 * self.kernels.packed_spans_limit(self._heads, size)
+    def _offsets(self, plans: list[_Attention], size: int) -> list[int]:
+        """Where an upload's parts end: the inputs, then each plan. The kernels need multiples of four."""
+        ends = [(SLOTS + self._memory.tables) * size]
+        ends[0] += -ends[0] % 4
+        for plan in plans:
+            ends.append(ends[-1] + self.kernels.packed_spans_limit(plan.heads, size))
+        return ends
+
+    def _upload(self, program: Program, batch: HostBatch, plans: list[_Attention]) -> Program:
+        height, count = batch.inputs.shape
+        size = program.size_for(count)
+        parts = [self.kernels.pack_spans(self._spans(batch.spans, p.keys), p.heads, size) for p in plans]
+        starts = self._offsets(plans, size)
+        words: Ints = np.zeros(starts[len(parts) - 1] + len(parts[-1]), np.int32)
+        padded = words[: height * size].reshape(height, size)
+        padded[:, :count], padded[SLOTS:, count:] = batch.inputs, -1
+        for start, part in zip(starts, parts, strict=False):
+            words[start : start + len(part)] = part
+        program.load(words, size)
+        return program
+
+    def _spans(self, spans: Spans, keys: _Keys) -> Spans:
+        if keys is _Keys.ENCODED:
+            return Spans(spans.rows, spans.counts, np.zeros_like(spans.first_keys), spans.first_keys)
+        if keys is _Keys.WINDOW:  # Rows share no prefix here: the first one's slots may be gone.
+            first_keys = np.maximum(0, spans.end_keys - spans.counts - (self._memory.window - 1))
+            return Spans(spans.rows, spans.counts, first_keys, spans.end_keys)
+        return spans
 
     # What follows is captured in graphs: it reads nothing but its upload and buffers that never move.
 
-    def _unpack(self, words: Tensor, size: int, causal: list[bool]) -> Batch:
-        inputs, state = words[: 4 * size].view(4, size), self.rows.state
+    def _unpack(self, words: Tensor, size: int, plans: list[_Attention]) -> tuple[Tensor, Tensor, list[Any]]:
+        """Returns the inputs, their token ids, and the kernels' plans."""
+        state, height = self.rows.state, SLOTS + self._memory.tables
+        inputs = words[: height * size].view(height, size)
         tokens = self.kernels.feed(inputs, state)
-        limit = self.kernels.packed_spans_limit(self._heads, size)
-        own, *cross = [
-            self.kernels.plan_attention(words[4 * size + i * limit :], state.table, inputs[1], self._heads, c)
-            for i, c in enumerate(causal)
+        made = [
+            self.kernels.plan_attention(
+                words[start:],
+                state.tables[int(keys is _Keys.WINDOW)],
+                inputs[POSITIONS],
+                heads,
+                causal=keys in (_Keys.EARLIER, _Keys.WINDOW),
+            )
+            for start, (keys, heads) in zip(self._offsets(plans, size), plans, strict=False)
         ]
-        return Batch(tokens, inputs[1], inputs[2], own, cross[0] if cross else None, self.between_layers)
+        return inputs, tokens, made
 
     def _run_decoder(self, words: Tensor, size: int) -> None:
-        batch = self._unpack(words, size, causal=[True] if self._encoder is None else [True, False])
-        self.hidden[:size] = self.model.forward(batch, self.cache)
+        inputs, tokens, made = self._unpack(words, size, self._decoder_plans)
+        plans, slots = dict(zip(self._decoder_plans, made, strict=True)), inputs[SLOTS:].unbind()
+        memory = [
+            KVCache(tensors[0], slots[self._memory.table_of(layer)], plans[self._attentions[layer]])
+            for layer, tensors in zip(self._memory.layers, self.tensors, strict=True)
+            if isinstance(layer, KeysAndValues)
+        ]
+        cross = plans.get(_Attention(_Keys.ENCODED, self._decoder_plans[0].heads))
+        batch = Batch(tokens, inputs[POSITIONS], inputs[ROPE_POSITIONS], memory, cross, self.between_layers)
+        self.hidden[:size] = self.model.forward(batch)
 
     def _run_encoder(self, model: EncoderDecoder, words: Tensor, size: int) -> None:
-        model.encode(self._unpack(words, size, causal=[False]), self.cache)
+        inputs, tokens, (plan,) = self._unpack(words, size, self._encoder_plans)
+        memory = [KVCache(tensor, inputs[SLOTS], plan) for (tensor,) in self.tensors]
+        model.encode(
+            Batch(tokens, inputs[POSITIONS], inputs[ROPE_POSITIONS], memory, None, self.between_layers)
+        )

@@ -1,4 +1,4 @@
-"""Predicts the most slots that the running requests will ever hold at once."""
+"""Predicts how far the running requests will grow, so that admission can ask whether one more fits."""
 
 from collections import deque
 from collections.abc import Collection
@@ -6,6 +6,7 @@ from collections.abc import Collection
 import numpy as np
 from numpy.typing import NDArray
 
+from ..cache.cache import Cache
 from .step import Sequence
 
 _GOLDEN = (5**0.5 - 1) / 2
@@ -62,20 +63,23 @@ class Headroom:
 
 
 class Forecast:
-    """The running set's peak, as newcomers join it within one plan."""
+    """How the running requests will grow, as newcomers join them within one plan."""
 
-    def __init__(self, running: Collection[Sequence], shared_slots: int, lengths: OutputLengths) -> None:
-        self._lengths = lengths
+    def __init__(self, running: Collection[Sequence], cache: Cache, lengths: OutputLengths) -> None:
+        self._cache = cache
+        self._guesses = lengths
         self._unfinished = len(running) + 1
-        self._shared = shared_slots  # counted once, and as if they were never freed
-        self._held = np.array([s.known - s.node.shared_depth() for s in running], np.int64)
-        self._remaining = lengths.remaining(running, self._unfinished)
+        self._shared_slots = (
+            cache.shared_slots
+        )  # a newcomer's match adds to those, but was counted as private
+        self._columns = self._describe(running)
 
-    def peak_with(self, newcomer: Sequence) -> int:
+    def fits(self, newcomer: Sequence, headroom: float) -> bool:
         """Adds a sequence that already holds its cached prefix."""
-        self._held = np.append(self._held, newcomer.known - newcomer.node.shared_depth())
-        self._remaining = np.append(self._remaining, self._lengths.remaining([newcomer], self._unfinished))
-        # When the k-th longest-running sequence ends, the k still alive have each grown by its remainder.
-        order = np.argsort(-self._remaining)
-        alive = np.arange(1, len(order) + 1)
-        return self._shared + int((self._held[order].cumsum() + alive * self._remaining[order]).max())
+        self._columns = np.hstack((self._columns, self._describe([newcomer])))
+        lengths, shared, remaining = self._columns
+        return self._cache.can_finish(lengths, shared, remaining, self._shared_slots, headroom)
+
+    def _describe(self, sequences: Collection[Sequence]) -> NDArray[np.int64]:
+        lengths, shared = [s.known for s in sequences], [self._cache.shared_tokens(s) for s in sequences]
+        return np.array([lengths, shared, self._guesses.remaining(sequences, self._unfinished)], np.int64)

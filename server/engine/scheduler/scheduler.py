@@ -1,42 +1,33 @@
-"""Decides what each step computes, and owns every row and slot. It knows no device.
+"""Decides what each step computes, and owns the rows. It knows no device, and asks the cache what fits."""
 
-Always: unowned + tree-owned + private slots = the pool, and the running requests' known tokens fit it.
-"""
-
-from array import array
 from bisect import bisect_left, insort
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import count
 from operator import attrgetter
 
-from ..cache.prefix_tree import PrefixTree
-from ..cache.slots import SlotPool
+from ..cache.cache import Cache
 from ..request import Ending, Load, Outcome, Report, Request
 from .admission import Forecast, Headroom, OutputLengths
 from .step import Chunk, Sequence, Step, StepResult
 
 _RANK = attrgetter("rank")
 _SHORT_STEP = 1024  # tokens: long enough to keep a GPU's matrix units busy
-_TILE = 256  # step sizes that are multiples of this waste no part of a matrix product's tiles
+_TILE = 256  # step sizes that are multiples of this waste no part of a GEMM's tiles
 
 
 @dataclass(frozen=True)
 class Limits:
-    slots: int
     rows: int
     step_tokens: int
-    prefix_cache: bool = True
-    start_token: int | None = None  # an encoder-decoder's: it follows the prompt, which cannot be chunked
 
 
 class Scheduler:
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, cache: Cache) -> None:
         self._limits = limits
-        self._pool = SlotPool(limits.slots)
-        self._tree = PrefixTree()
+        self._cache = cache
         self._lengths = OutputLengths()
-        self._headroom = Headroom(limits.slots)
+        self._headroom = Headroom(cache.total_slots)
         self._free_rows = list(reversed(range(limits.rows)))
         self._arrivals = count()
         self._live: dict[Request, Sequence] = {}
@@ -57,28 +48,14 @@ class Scheduler:
     def has_endings(self) -> bool:
         return bool(self._report.endings)
 
-    @property
-    def _available(self) -> int:
-        return len(self._pool) + self._tree.unlocked_slots
-
     def take_report(self) -> Report:
-        report, self._report = self._report, Report()
-        cached = self._tree.unlocked_slots
-        report.load = Load(len(self._running), len(self._waiting), self._pool.size, self._available, cached)
+        report, self._report, cache = self._report, Report(), self._cache
+        slots = cache.total_slots, cache.free_slots, cache.cached_slots
+        report.load = Load(len(self._running), len(self._waiting), *slots)
         return report
 
     def submit(self, request: Request) -> None:
-        tokens, encoded = array("i", request.prompt), 0
-        if self._limits.start_token is not None:
-            encoded = len(tokens)
-            tokens.append(self._limits.start_token)
-        # A request that only scores its prompt also samples a token, which `commit` drops.
-        limit = len(tokens) + max(1, request.max_new_tokens)
-        sequence = Sequence(
-            request, next(self._arrivals), tokens, len(tokens), encoded, len(tokens), limit, self._tree.root
-        )
-        self._live[request] = sequence
-        self._enqueue(sequence)
+        self._enqueue(Sequence.of(request, next(self._arrivals), self._cache.memory))
 
     def abort(self, request: Request) -> None:
         if sequence := self._live.get(request):
@@ -86,22 +63,25 @@ class Scheduler:
 
     def plan(self) -> Step | None:
         """Allocates the next step, which must be launched before anything else here is called."""
-        # Preemption comes first: a victim must not leave slots in the tree that this plan was to fill.
+        # Preemption comes first: a victim must not leave slots in the cache that this plan was to fill.
+        for sequence in self._cache.begin_step(self._running):
+            if sequence.known < sequence.limit:
+                self._preempt(sequence)
         while True:
             decodes = [s for s in self._running if s.decoding and s.known < s.limit]
             prefills = [s for s in self._running if not s.decoding]
-            owed = sum(s.known - len(s.slots) for s in prefills)
-            if len(decodes) + owed <= self._available:
+            if self._cache.can_continue(decodes, prefills):
                 break
             victim = max(decodes + prefills, key=_RANK)
-            self._headroom.update(preempted=len(victim.slots) - victim.node.shared_depth())
+            self._headroom.update(preempted=len(victim.slots) - self._cache.shared_tokens(victim))
             self._preempt(victim)
 
         step = Step(decodes)
-        for sequence, slot in zip(decodes, self._allocate(len(decodes)), strict=True):
-            sequence.slots.append(slot)
+        self._cache.reserve_decodes(decodes)
+        for sequence in decodes:
             sequence.known += 1
-        budget = self._step_size(len(decodes), owed + self._waiting_tokens) - len(decodes)
+        backlog = sum(s.known - s.computed for s in prefills) + self._waiting_tokens
+        budget = self._step_size(len(decodes), backlog) - len(decodes)
         for sequence in prefills:
             if budget > 0:
                 budget -= self._add_chunk(step, sequence, budget)
@@ -110,19 +90,17 @@ class Scheduler:
         return step if step.decodes or step.chunks else None
 
     def commit(self, result: StepResult) -> None:
-        """Takes a finished step's tokens. Those of requests that have ended since its launch are dropped."""
-        report, live = self._report, self._live
+        """Takes a finished step's tokens. Those of sequences that have ended since its launch are dropped."""
+        report, live, constrained = self._report, self._live, []
         for sequence, scores in result.prompt_scores.items():
-            if sequence.request in live:
+            if live.get(sequence.request) is sequence:
                 report.prompt_scores.setdefault(sequence.request, []).extend(scores)
         for sequence, token in result.tokens.items():
             request = sequence.request
-            if request not in live:
+            if live.get(request) is not sequence:
                 continue
             if token < 0:
-                self._end(
-                    sequence, Outcome.FAILED, "no token could be chosen: the logits are NaN or all masked"
-                )
+                self._retry_or_fail(sequence)
                 continue
             if request.max_new_tokens == 0:
                 self._end(sequence, Outcome.LENGTH)
@@ -136,20 +114,22 @@ class Scheduler:
             elif len(sequence.tokens) == sequence.limit:
                 self._end(sequence, Outcome.LENGTH)
             elif request.constraint is not None:
-                try:
-                    request.constraint.advance(token)
-                except Exception as error:
-                    self._end(sequence, Outcome.FAILED, str(error))
+                constrained.append((sequence, request.constraint))
+        for sequence, constraint in constrained:
+            try:
+                constraint.advance(sequence.tokens[-1])
+            except Exception as error:
+                self._end(sequence, Outcome.FAILED, str(error))
 
     def fail(self, steps: Iterable[Step], error: str) -> None:
         """Ends the requests of steps that will never finish, and forgets all that those may have written."""
         for step in steps:
             for sequence in step.decodes + [chunk.sequence for chunk in step.chunks]:
-                if sequence.request in self._live:
+                if self._live.get(sequence.request) is sequence:
                     self._end(sequence, Outcome.FAILED, error)
         for sequence in list(self._running):
             self._preempt(sequence)
-        self._pool.give(self._tree.evict(self._tree.unlocked_slots))
+        self._cache.clear()
 
     def fail_all(self, error: str) -> None:
         for sequence in list(self._live.values()):
@@ -157,94 +137,79 @@ class Scheduler:
 
     def _step_size(self, decodes: int, backlog: int) -> int:
         """Long steps stall the streams that are decoding, so they are kept for a deep backlog of prompts."""
-        if decodes == 0 or self._limits.start_token is not None:
+        if decodes == 0:
             return self._limits.step_tokens
-        wanted = max(_SHORT_STEP, decodes + max(decodes, backlog // 4))
+        least = self._cache.least_chunk(self._waiting[0]) if self._waiting else 0
+        wanted = max(_SHORT_STEP, decodes + max(decodes, backlog // 4, least))
         return min(self._limits.step_tokens, wanted + -wanted % _TILE)
 
     def _admit(self, step: Step, budget: int) -> None:
-        forecast = None
+        cache, forecast = self._cache, None
         while self._waiting and self._free_rows:
             head = self._waiting[0]
-            if budget <= head.encoded or head.known > len(head.tokens):  # the latter: a token is in flight
+            if budget < cache.least_chunk(head) or head.known > len(head.tokens):  # a token is in flight
                 return
-            forecast = forecast or Forecast(self._running, self._tree.shared_slots, self._lengths)
-            owes_scores = head.request.prompt_logprobs and head.scored < head.prompt_length - 1
-            reusable = head.scored if owes_scores else head.known - 1
-            head.node = self._tree.descend(head.node, head.request.cache_salt, head.tokens, reusable)
-            if forecast.peak_with(head) + self._headroom.slots > self._pool.size and self._running:
-                self._tree.release(head.node)
-                head.node = self._tree.root
+            forecast = forecast or Forecast(self._running, cache, self._lengths)
+            if not cache.match(head, head.reusable):
                 return
+            if not forecast.fits(head, self._headroom.slots) and self._running:
+                cache.unmatch(head)
+                return
+            cache.start(head)
             self._dequeue(head)
-            self._running[head] = None
-            head.row, head.slots = self._free_rows.pop(), head.node.path_slots()
-            step.admitted.append(Chunk(head, 0, len(head.slots)))
-            self._report.admitted[head.request] = len(head.slots)
+            self._running[head], head.row = None, self._free_rows.pop()
+            step.admitted.append(Chunk(head, 0, head.computed))
+            self._report.admitted[head.request] = head.computed
             budget -= self._add_chunk(step, head, budget)
 
     def _add_chunk(self, step: Step, sequence: Sequence, budget: int) -> int:
-        start = len(sequence.slots)
-        end = min(sequence.known, start + budget)
-        sequence.slots.extend(self._allocate(end - start))
-        step.chunks.append(Chunk(sequence, start, end))
+        start = sequence.computed
+        end = start + self._cache.reserve(sequence, budget)
+        if end > start:
+            step.chunks.append(Chunk(sequence, start, end))
         if sequence.request.prompt_logprobs:
             scored = min(end, sequence.prompt_length - 1)
             if scored > sequence.scored:
                 step.scored.append(Chunk(sequence, sequence.scored, scored))
                 sequence.scored = scored
-        # Published now, so that the rest of a burst shares it. A row that has once recomputed a cached
-        # token keeps its copies private from there on.
-        if self._limits.prefix_cache and sequence.node.depth == start:
-            salt = sequence.request.cache_salt
-            sequence.node = self._tree.extend(sequence.node, salt, sequence.tokens, sequence.slots, end)
         if end == sequence.known:
             step.completed.append(sequence)
             sequence.decoding = True
             sequence.known += 1
         return end - start
 
-    def _allocate(self, count: int) -> "array[int]":
-        if count > len(self._pool):
-            self._pool.give(self._tree.evict(count - len(self._pool)))
-        return self._pool.take(count)
+    def _retry_or_fail(self, sequence: Sequence) -> None:
+        if self._cache.distrust(sequence):
+            self._stop(sequence, resumable=False)
+            self._enqueue(sequence.anew(self._cache.memory))
+            self._report.preempted.append(sequence.request)
+        else:
+            self._end(sequence, Outcome.FAILED, "no token could be chosen: the logits are NaN or all masked")
 
-    def _release(self, sequence: Sequence) -> None:
-        """The one place that frees a row and its slots. What was computed stays cached."""
-        node, slots = sequence.node, sequence.slots
-        if self._limits.prefix_cache:
-            salt, end = sequence.request.cache_salt, min(len(slots), len(sequence.tokens))
-            published = node.depth
-            node = self._tree.descend(node, salt, sequence.tokens, end)
-            self._pool.give(slots[published : node.depth])  # copies of what the tree has
-            node = self._tree.extend(node, salt, sequence.tokens, slots, end)
-        self._pool.give(slots[node.depth :])
-        self._tree.release(node)
+    def _stop(self, sequence: Sequence, resumable: bool) -> None:
+        """The one place where a sequence leaves its row and its memory, or the queue."""
+        if sequence.row < 0:
+            self._dequeue(sequence)
+            return
+        self._cache.release(sequence, resumable)
         self._free_rows.append(sequence.row)
         del self._running[sequence]
-        sequence.node, sequence.slots, sequence.row, sequence.decoding = (
-            self._tree.root,
-            array("i"),
-            -1,
-            False,
-        )
+        sequence.row, sequence.decoding = -1, False
 
     def _preempt(self, sequence: Sequence) -> None:
-        self._release(sequence)
+        self._stop(sequence, resumable=True)
         self._enqueue(sequence)
         self._report.preempted.append(sequence.request)
 
     def _end(self, sequence: Sequence, outcome: Outcome, error: str = "") -> None:
-        before = self._available
-        if sequence.row >= 0:
-            self._release(sequence)
-        else:
-            self._dequeue(sequence)
+        before = self._cache.free_slots
+        self._stop(sequence, resumable=outcome in (Outcome.STOP_ID, Outcome.LENGTH))
         del self._live[sequence.request]
         self._lengths.record(sequence)
-        self._report.endings[sequence.request] = Ending(outcome, self._available - before, error)
+        self._report.endings[sequence.request] = Ending(outcome, self._cache.free_slots - before, error)
 
     def _enqueue(self, sequence: Sequence) -> None:
+        self._live[sequence.request] = sequence
         insort(self._waiting, sequence, key=_RANK)
         self._waiting_tokens += sequence.prompt_length
 

@@ -6,31 +6,57 @@ from array import array
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..cache.prefix_tree import Node
+from ...models.memory import Memory
+from ..cache.allocation import Allocation
 from ..request import Request, Score
 
 
-@dataclass(eq=False, slots=True)
-class Sequence:
+@dataclass(eq=False, slots=True, kw_only=True)
+class Sequence(Allocation):
     """The scheduler's state for one live request."""
 
     request: Request
     arrival: int
-    tokens: array[int]  # the prompt, and the output that has been read back
-    prompt_length: int  # with an encoder-decoder's start token
-    encoded: int  # how many leading tokens belong to an encoder; 0 without one
-    known: int  # len(tokens), plus sampled tokens that are still on the device
     limit: int  # the value of `known` at which it ends
-    node: Node  # the tree owns slots[: node.depth]; the rest are private
-    slots: array[int] = field(default_factory=lambda: array("i"))  # one for each token computed or scheduled
     row: int = -1  # -1 unless it is running
     decoding: bool = False  # its next input is the token in its row
-    scored: int = 0  # prompt positions whose logits have been scheduled for scoring
+    scored: int = 0  # prompt positions whose logits have been scheduled for their logprobs
+
+    @classmethod
+    def of(cls, request: Request, arrival: int, memory: Memory) -> Sequence:
+        tokens, encoded = array("i", request.prompt), 0
+        if memory.start_token is not None:
+            encoded = len(tokens)
+            tokens.append(memory.start_token)
+        return cls(
+            request=request,
+            arrival=arrival,
+            tokens=tokens,
+            prompt_length=len(tokens),
+            encoded=encoded,
+            known=len(tokens),
+            # A request that only scores its prompt also samples a token, which is dropped.
+            limit=len(tokens) + max(1, request.max_new_tokens),
+            salt=request.cache_salt,
+        )
+
+    def anew(self, memory: Memory) -> Sequence:
+        """A copy that will compute everything by itself. Results in flight belong to the original."""
+        copy = Sequence.of(self.request, self.arrival, memory)
+        copy.tokens, copy.known, copy.scored = self.tokens, len(self.tokens), self.scored
+        copy.trusts_cache = False
+        return copy
 
     @property
     def rank(self) -> tuple[int, int]:
         """The lowest starts first, and the highest is preempted first."""
         return -self.request.priority, self.arrival
+
+    @property
+    def reusable(self) -> int:
+        """How many tokens may come from the prefix cache. The others' logits are needed."""
+        owes_scores = self.request.prompt_logprobs and self.scored < self.prompt_length - 1
+        return self.scored if owes_scores else self.known - 1
 
 
 class Chunk(NamedTuple):
@@ -45,7 +71,7 @@ class Chunk(NamedTuple):
 class Step:
     """One forward pass. Its sequences' rows and slots are valid only until it has been launched."""
 
-    decodes: list[Sequence]  # one token each, at its last slot
+    decodes: list[Sequence]  # one token each, the last that is computed
     chunks: list[Chunk] = field(default_factory=list)
     completed: list[Sequence] = field(default_factory=list)  # of the chunks: these sample, as decodes do
     scored: list[Chunk] = field(default_factory=list)  # the parts of chunks that owe prompt logprobs

@@ -5,8 +5,8 @@ A small model's step is a few hundred tiny operations, and through torch their o
 
 from ..reference import feed, mix_experts, pack_spans, packed_spans_limit, sample
 from .attention import attend, plan_attention
+from .gemm import linear, prepare
 from .layers import norm, rotate_and_store
-from .products import linear, prepare
 
 __all__ = [
     "attend",

@@ -53,9 +53,11 @@ void rotate_and_store(
         const element *from = qkv + t * width;
         element *keys = cache + slots[t] * kv_heads * size, *own = queries + t * heads * size;
         memcpy(own, from, heads * size * sizeof(element));
-        memcpy(keys, from + heads * size, kv_heads * size * sizeof(element));
-        memcpy(keys + pool * kv_heads * size, from + turned * size, kv_heads * size * sizeof(element));
-        for (int64_t head = 0; head < turned; head++) {
+        if (slots[t] >= 0) {
+            memcpy(keys, from + heads * size, kv_heads * size * sizeof(element));
+            memcpy(keys + pool * kv_heads * size, from + turned * size, kv_heads * size * sizeof(element));
+        }
+        for (int64_t head = 0; head < (slots[t] >= 0 ? turned : heads); head++) {
             element *x = head < heads ? own + head * size : keys + (head - heads) * size;
             if (key_gain) normalize(x, head < heads ? query_gain : key_gain, 0, x, size, wide, 0, eps);
             if (!rotary) continue;

@@ -2,11 +2,11 @@
 
 from .attention import attend, plan_attention
 from .attention_work import pack_spans, packed_spans_limit
-from .experts import mix_experts
 from .inputs import feed
 from .linear import linear, prepare
+from .moe import mix_experts
 from .normalization import norm
-from .rotary import rotate_and_store
+from .rope import rotate_and_store
 from .sampling import sample
 
 __all__ = [

@@ -26,7 +26,12 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 class Card:
     multiprocessors: int
     shared_memory: int  # bytes that one program may use
-    hopper: bool  # or later: dependent launch, the copy engine, and wide matrix instructions
+    capability: int  # such as 90 for sm_90
+
+    @property
+    def hopper(self) -> bool:
+        """Whether it takes Hopper's large tiles. Later cards for desktops lack the shared memory."""
+        return self.capability >= 90 and self.shared_memory >= 227 << 10
 
 
 class Tiled(NamedTuple):
@@ -55,11 +60,13 @@ _recorded: ContextVar[list[Call] | None] = ContextVar("recorded", default=None)
 def card() -> Card:
     properties = torch.cuda.get_device_properties(torch.cuda.current_device())
     shared = properties.shared_memory_per_block_optin  # type: ignore[attr-defined]  # torch's stubs lack it
-    return Card(properties.multi_processor_count, shared, properties.major >= 9)
+    return Card(properties.multi_processor_count, shared, 10 * properties.major + properties.minor)
 
 
 def run(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
-    constants["PDL"] = constants["launch_pdl"] = card().hopper and not triton.knobs.runtime.interpret
+    constants["PDL"] = constants["launch_pdl"] = (
+        card().capability >= 90 and not triton.knobs.runtime.interpret
+    )
     if (calls := _recorded.get()) is None:
         kernel[grid](*map(_for_triton, arguments), **constants)
     else:

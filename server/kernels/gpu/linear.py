@@ -1,7 +1,7 @@
 """Chooses the kernels for a linear layer.
 
 A few tokens only wait for the weights to arrive. Our kernels read them faster than cuBLAS does, and absorb
-the activation, the residual and, for one token, the norm. Many tokens go to cuBLAS or gated_product.py.
+the activation, the residual and, for one token, the norm. Many tokens go to cuBLAS or gated_gemm.py.
 """
 
 import torch
@@ -10,9 +10,9 @@ from torch import Tensor
 
 from ..interface import Activation, Norm
 from ..quantized import Matrix, Quantized
-from . import gated_product, launch, quantized
+from . import gated_gemm, launch, quantized
 from .activation import activate_rows
-from .products import Tiles, absorbable, product
+from .gemm import Tiles, absorbable, product
 
 
 def prepare(weight: Tensor) -> Tensor:
@@ -38,8 +38,8 @@ def linear(
     x, norm = absorbable(x, norm)
     tiles = choose_tiles(count, len(weight), depth, x.element_size(), activation is not None)
     if tiles is None:
-        if activation is not None and gated and bias is None and gated_product.supports(weight, x.dtype):
-            return gated_product.gated_product(x, weight, activation, x.dtype)
+        if activation is not None and gated and bias is None and gated_gemm.supports(weight, x.dtype):
+            return gated_gemm.gated_gemm(x, weight, activation, x.dtype)
         return _through_cublas(x, weight, bias, activation, gated, residual, out)
     if out is None:
         out = x.new_empty(count, len(weight) // 2 if gated else len(weight)) if residual is None else residual

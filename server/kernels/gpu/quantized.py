@@ -7,11 +7,11 @@ from torch import Tensor
 
 from ..interface import Activation, Norm
 from ..quantized import FP8, LARGEST, LEAST_PEAK, Quantized
-from . import gated_product, launch
+from . import gated_gemm, launch
 from .activation import activate_rows
+from .gemm import Scales, Tiles, absorbable, product, to_float32
 from .launch import let_next_start, run, wait
 from .normalization import normalize
-from .products import Scales, Tiles, absorbable, product, to_float32
 
 _FEW = 128  # tokens, up to which a product is bound by reading its weights
 _WIDEN_FROM = 512
@@ -37,8 +37,8 @@ def linear(
     else:
         (x, weight, scales), norm = operands(x, matrix, norm), None
         if count > _FEW:
-            if activation is not None and gated and bias is None and gated_product.supports(weight, dtype):
-                return gated_product.gated_product(x, weight, activation, dtype, scales)
+            if activation is not None and gated and bias is None and gated_gemm.supports(weight, dtype):
+                return gated_gemm.gated_gemm(x, weight, activation, dtype, scales)
             if out is None and _torch_supports(weight, dtype):
                 y = _through_torch(x, weight, scales, bias)
                 if activation is not None:

@@ -13,9 +13,9 @@ from .. import interface
 from ..interface import RowState
 from .launch import let_next_start, run, wait
 
-_WORDS = tl.constexpr(interface.DRAW_WORDS)
-_FIELDS = [tl.constexpr(at) for at in range(interface.DRAW_WORDS)]
-_ROW, _, _POSITION, _SHAPED, _HIDE_STOPS, _MASKED, _SEED_LOW, _SEED_HIGH, _TOP_K = _FIELDS[:9]
+_WORDS = tl.constexpr(interface.SAMPLING_WORDS)
+_FIELDS = [tl.constexpr(at) for at in range(interface.SAMPLING_WORDS)]
+_ROW, _, _POSITION, _PENALIZED, _HIDE_STOPS, _MASKED, _SEED_LOW, _SEED_HIGH, _TOP_K = _FIELDS[:9]
 _TEMPERATURE, _TOP_P, _MIN_P, _REPETITION, _PRESENCE, _FREQUENCY = _FIELDS[9:]
 _IN_PROMPT = tl.constexpr(interface.IN_PROMPT)
 _IS_STOP = tl.constexpr(interface.IS_STOP)
@@ -25,23 +25,23 @@ _INF = tl.constexpr(float("inf"))
 _HOPELESS = tl.constexpr(32.0)  # temperatures below the best score; the noise spans less than 20
 
 
-def sample(logits: Tensor, draws: Tensor, rows: RowState) -> Tensor:
+def sample(logits: Tensor, params: Tensor, rows: RowState) -> Tensor:
     count, vocab = logits.shape
     block = min(4096, triton.next_power_of_2(vocab))
     blocks = triton.cdiv(vocab, block)
     cuts = logits.new_empty(count, dtype=torch.float32)
     best, winners, tokens = (
         cuts.new_empty(count, blocks),
-        draws.new_empty(count, blocks),
-        draws.new_empty(count),
+        params.new_empty(count, blocks),
+        params.new_empty(count),
     )
-    inputs = (logits, draws, rows.history, rows.bias, rows.masks, cuts)
+    inputs = (logits, params, rows.history, rows.bias, rows.masks, cuts)
     run(_find_cut, (count,), *inputs, VOCAB=vocab, BLOCK=2 * block, num_warps=16)
     run(_race, (count, blocks), *inputs, best, winners, VOCAB=vocab, BLOCK=block, num_warps=8)
     run(
         _record,
         (count,),
-        draws,
+        params,
         best,
         winners,
         tokens,
@@ -55,31 +55,31 @@ def sample(logits: Tensor, draws: Tensor, rows: RowState) -> Tensor:
 
 
 @triton.jit
-def _number(draw, FIELD: tl.constexpr):
-    return tl.load(draw + FIELD).to(tl.float32, bitcast=True)
+def _number(settings, FIELD: tl.constexpr):
+    return tl.load(settings + FIELD).to(tl.float32, bitcast=True)
 
 
 @triton.jit
 def _scores(source, ids, VOCAB: tl.constexpr):
     """-inf for a token that is not allowed, and +inf for a NaN logit, so that it wins and is noticed."""
-    logits, draw, history, bias, masks = source
+    logits, settings, history, bias, masks = source
     inside = ids < VOCAB
     raw = tl.load(logits + ids, inside, -_INF).to(tl.float32)
     scores = raw
-    row = tl.load(draw + _ROW).to(tl.int64)
-    if tl.load(draw + _SHAPED) != 0:
+    row = tl.load(settings + _ROW).to(tl.int64)
+    if tl.load(settings + _PENALIZED) != 0:
         marks = tl.load(history + row * VOCAB + ids, inside, 0)
         times = marks // _GENERATED
         scores += tl.load(bias + row * VOCAB + ids, inside, 0)
-        penalty = _number(draw, _REPETITION)
+        penalty = _number(settings, _REPETITION)
         seen = (times > 0) | ((marks & _IN_PROMPT) != 0)
         scores = tl.where(seen, tl.where(scores > 0, scores / penalty, scores * penalty), scores)
         scores = tl.minimum(tl.maximum(scores, -_LARGEST), _LARGEST)
-        scores -= tl.where(times > 0, _number(draw, _PRESENCE), 0) + times * _number(draw, _FREQUENCY)
+        scores -= tl.where(times > 0, _number(settings, _PRESENCE), 0) + times * _number(settings, _FREQUENCY)
         scores = tl.minimum(tl.maximum(scores, -_LARGEST), _LARGEST)
-        hidden = ((marks & _IS_STOP) != 0) & (tl.load(draw + _HIDE_STOPS) != 0)
+        hidden = ((marks & _IS_STOP) != 0) & (tl.load(settings + _HIDE_STOPS) != 0)
         scores = tl.where(inside & ~hidden, scores, -_INF)
-    if tl.load(draw + _MASKED) != 0:
+    if tl.load(settings + _MASKED) != 0:
         words = tl.load(masks + row * ((VOCAB + 31) // 32) + ids // 32, inside, 0)
         scores = tl.where(((words >> (ids % 32)) & 1) != 0, scores, -_INF)
     return tl.where(raw < _INF, scores, _INF)
@@ -87,14 +87,14 @@ def _scores(source, ids, VOCAB: tl.constexpr):
 
 @triton.jit
 def _find_cut(
-    logits, draws, history, bias, masks, cuts, VOCAB: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr
+    logits, params, history, bias, masks, cuts, VOCAB: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr
 ):
     let_next_start(PDL)
     index = tl.program_id(0)
-    draw = draws + index * _WORDS
-    source = logits + index.to(tl.int64) * VOCAB, draw, history, bias, masks
-    temperature, top_k = _number(draw, _TEMPERATURE), tl.load(draw + _TOP_K)
-    top_p, min_p = _number(draw, _TOP_P), _number(draw, _MIN_P)
+    settings = params + index * _WORDS
+    source = logits + index.to(tl.int64) * VOCAB, settings, history, bias, masks
+    temperature, top_k = _number(settings, _TEMPERATURE), tl.load(settings + _TOP_K)
+    top_p, min_p = _number(settings, _TOP_P), _number(settings, _MIN_P)
     wait(PDL)
     cut = tl.full((), -_INF, tl.float32)
     if (temperature > 0) & ((top_k > 0) | (top_p < 1) | (min_p > 0)):
@@ -151,7 +151,7 @@ def _mix(x):
 @triton.jit
 def _race(
     logits,
-    draws,
+    params,
     history,
     bias,
     masks,
@@ -164,16 +164,17 @@ def _race(
 ):
     let_next_start(PDL)
     index, block = tl.program_id(0), tl.program_id(1)
-    draw = draws + index * _WORDS
+    settings = params + index * _WORDS
     ids = block * BLOCK + tl.arange(0, BLOCK)
-    temperature = _number(draw, _TEMPERATURE)
+    temperature = _number(settings, _TEMPERATURE)
     wait(PDL)
-    scores = _scores((logits + index.to(tl.int64) * VOCAB, draw, history, bias, masks), ids, VOCAB)
+    scores = _scores((logits + index.to(tl.int64) * VOCAB, settings, history, bias, masks), ids, VOCAB)
     if temperature > 0:
         first = _mix(
-            tl.load(draw + _SEED_LOW).to(tl.uint32) ^ _mix(tl.load(draw + _POSITION).to(tl.uint32) + 1)
+            tl.load(settings + _SEED_LOW).to(tl.uint32)
+            ^ _mix(tl.load(settings + _POSITION).to(tl.uint32) + 1)
         )
-        second = _mix(tl.load(draw + _SEED_HIGH).to(tl.uint32) + first)
+        second = _mix(tl.load(settings + _SEED_HIGH).to(tl.uint32) + first)
         bits = _mix(_mix(ids.to(tl.uint32) ^ first) + second)
         uniform = ((bits >> 9).to(tl.float32) + 0.5) * (1 / 8388608)  # 23 bits, strictly inside (0, 1)
         scores = tl.where(
@@ -186,7 +187,7 @@ def _race(
 
 @triton.jit
 def _record(
-    draws,
+    params,
     best,
     winners,
     tokens,
@@ -198,8 +199,8 @@ def _record(
 ):
     let_next_start(PDL)
     index, blocks = tl.program_id(0), tl.arange(0, triton.next_power_of_2(BLOCKS))
-    row = tl.load(draws + index * _WORDS + _ROW).to(tl.int64)
-    shaped = tl.load(draws + index * _WORDS + _SHAPED) != 0
+    row = tl.load(params + index * _WORDS + _ROW).to(tl.int64)
+    penalized = tl.load(params + index * _WORDS + _PENALIZED) != 0
     wait(PDL)
     top, block = tl.max(
         tl.load(best + index * BLOCKS + blocks, blocks < BLOCKS, -_INF), 0, return_indices=True
@@ -208,4 +209,4 @@ def _record(
     token = tl.load(winners + index * BLOCKS + block, usable, 0)
     tl.store(tokens + index, tl.where(usable, token, -1))
     tl.store(last_tokens + row, token, row >= 0)
-    tl.atomic_add(history + row * VOCAB + token, _GENERATED, shaped, sem="relaxed")
+    tl.atomic_add(history + row * VOCAB + token, _GENERATED, penalized, sem="relaxed")

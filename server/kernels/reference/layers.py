@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..interface import Activation, Experts, Norm, RowState
+from ..interface import POSITIONS, ROWS, SLOTS, TOKENS, Activation, Experts, Norm, RowState
 from ..quantized import Matrix
-from .products import Packed, product
+from .gemm import Packed, product
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
@@ -20,9 +20,10 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 
 def feed(inputs: Tensor, rows: RowState) -> Tensor:
-    tokens, positions, slots, row = inputs
-    rows.table[row, positions] = slots
-    return torch.where(tokens < 0, rows.last_tokens[row], tokens)
+    words = inputs.numpy()
+    for table, slots in zip(rows.tables.numpy(), words[SLOTS:], strict=True):
+        table[words[ROWS, slots >= 0], words[POSITIONS, slots >= 0]] = slots[slots >= 0]
+    return torch.where(inputs[TOKENS] < 0, rows.last_tokens[inputs[ROWS]], inputs[TOKENS])
 
 
 def normalize(x: Tensor, norm: Norm) -> Tensor:

@@ -5,19 +5,19 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..interface import DRAW, GENERATED, IN_PROMPT, IS_STOP, LARGEST_SCORE, RowState
+from ..interface import GENERATED, IN_PROMPT, IS_STOP, LARGEST_SCORE, SAMPLING_PARAMS, RowState
 
-Draws = NDArray[np.void]
+Params = NDArray[np.void]
 Words = NDArray[np.uint32]
 
 
-def sample(logits: Tensor, draws: Tensor, rows: RowState) -> Tensor:
-    fields = draws.numpy().view(DRAW)[:, 0]
-    row = draws[:, 0]
+def sample(logits: Tensor, params: Tensor, rows: RowState) -> Tensor:
+    fields = params.numpy().view(SAMPLING_PARAMS)[:, 0]
+    row = params[:, 0]
     scores = logits.to(torch.float32, copy=True)
-    if (shaped := np.flatnonzero(fields["shaped"])).size:
-        scores[shaped] = _shape(
-            scores[shaped], fields[shaped], rows.history[row[shaped]], rows.bias[row[shaped]]
+    if (penalized := np.flatnonzero(fields["penalized"])).size:
+        scores[penalized] = _penalize(
+            scores[penalized], fields[penalized], rows.history[row[penalized]], rows.bias[row[penalized]]
         )
     if (masked := np.flatnonzero(fields["masked"])).size:
         bits = np.unpackbits(rows.masks[row[masked]].numpy().view(np.uint8), axis=1, bitorder="little")
@@ -31,15 +31,15 @@ def sample(logits: Tensor, draws: Tensor, rows: RowState) -> Tensor:
     usable = np.isfinite(scores.numpy()[np.arange(len(tokens)), tokens])
     tokens *= usable
     rows.last_tokens.numpy()[fields["row"]] = tokens
-    rows.history.numpy()[fields["row"][shaped], tokens[shaped]] += GENERATED
+    rows.history.numpy()[fields["row"][penalized], tokens[penalized]] += GENERATED
     return torch.from_numpy(np.where(usable, tokens, -1))
 
 
-def _column(fields: Draws, name: str) -> Tensor:
+def _column(fields: Params, name: str) -> Tensor:
     return torch.from_numpy(fields[name].copy())[:, None]
 
 
-def _shape(scores: Tensor, fields: Draws, history: Tensor, bias: Tensor) -> Tensor:
+def _penalize(scores: Tensor, fields: Params, history: Tensor, bias: Tensor) -> Tensor:
     """Applies the bias and the penalties, and hides the stop ids of rows that may not end yet."""
     times = history // GENERATED
     scores = scores + bias
@@ -52,7 +52,7 @@ def _shape(scores: Tensor, fields: Draws, history: Tensor, bias: Tensor) -> Tens
     return scores.clamp(-LARGEST_SCORE, LARGEST_SCORE).masked_fill(hidden, -torch.inf)
 
 
-def _truncate(scores: Tensor, fields: Draws) -> Tensor:
+def _truncate(scores: Tensor, fields: Params) -> Tensor:
     """Returns (score - best) / temperature, or -inf for the tokens that top-k, top-p or min-p removes."""
     scores = (scores - scores.amax(-1, keepdim=True)) / _column(fields, "temperature")
     cut = _column(fields, "min_p").log()
@@ -73,7 +73,7 @@ def _mix(x: Words) -> Words:
     return x ^ (x >> np.uint32(16))
 
 
-def _gumbel(fields: Draws, vocab_size: int) -> Tensor:
+def _gumbel(fields: Params, vocab_size: int) -> Tensor:
     first = _mix(fields["seed_low"] ^ _mix(fields["position"].astype(np.uint32) + np.uint32(1)))
     second = _mix(fields["seed_high"] + first)
     bits = _mix(_mix(np.arange(vocab_size, dtype=np.uint32) ^ first[:, None]) + second[:, None])

@@ -1,10 +1,10 @@
-// A matrix product, with the bias, activation and residual that follow it. products.py has the layout.
+// A matrix product, with the bias, activation and residual that follow it. gemm.py has the layout.
 
 #include "numbers.h"
 
 // Tokens multiplied at a time. Each has two sums, and all must stay in registers.
 enum { TILE = LANES == 16 ? 8 : BFLOAT16 ? 4 : 6 };
-enum { NONE, SILU, GELU, GELU_TANH, RELU };  // as in products.py
+enum { NONE, SILU, GELU, GELU_TANH, RELU };  // as in gemm.py
 
 const int lanes = LANES;  // for Python to read
 

@@ -46,26 +46,15 @@ def _rotate_and_store(
     wait(PDL)
     if FEW:  # any earlier, attention's few programs would all go where the product before us left room
         let_next_start(PDL)
-    if slot >= 0:
-        if part == 0:
-            if queries is not None:
-                _move_heads(
-                    qkv, queries + token * (HEADS * SIZE), rotary, query_gain, eps, HEADS, SIZE, PAIRS
-                )
-        elif part == 1:
-            _move_heads(
-                qkv + HEADS * SIZE,
-                keys + slot * (KV_HEADS * SIZE),
-                rotary,
-                key_gain,
-                eps,
-                KV_HEADS,
-                SIZE,
-                PAIRS,
-            )
+    if part == 0:
+        if queries is not None:
+            _move_heads(qkv, queries + token * (HEADS * SIZE), rotary, query_gain, eps, HEADS, SIZE, PAIRS)
+    elif slot >= 0:
+        at = slot * (KV_HEADS * SIZE)
+        if part == 1:
+            _move_heads(qkv + HEADS * SIZE, keys + at, rotary, key_gain, eps, KV_HEADS, SIZE, PAIRS)
         else:
-            source = qkv + (HEADS + KV_HEADS) * SIZE
-            _move_heads(source, values + slot * (KV_HEADS * SIZE), None, None, eps, KV_HEADS, SIZE, 0)
+            _move_heads(qkv + (HEADS + KV_HEADS) * SIZE, values + at, None, None, eps, KV_HEADS, SIZE, 0)
 
 
 @triton.jit

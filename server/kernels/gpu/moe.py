@@ -12,8 +12,8 @@ from torch import Tensor
 from ..interface import Experts
 from ..quantized import Quantized
 from . import launch
+from .gemm import UNSCALED, Tiles, finish, multiply, rescale, weight_rows
 from .launch import let_next_start, run, wait
-from .products import UNSCALED, Tiles, finish, multiply, rescale, weight_rows
 from .quantized import operands
 
 _SUM_BLOCK = 512
@@ -40,7 +40,7 @@ def mix_experts(x: Tensor, router_logits: Tensor, experts: Experts, residual: Te
         )
         y = x.new_empty(count * top_k, weight.shape[1] // 2 if gated else weight.shape[1])
         run(
-            _expert_product, (triton.cdiv(weight.shape[1], tiles.rows), pieces),
+            _expert_gemm, (triton.cdiv(weight.shape[1], tiles.rows), pieces),
             source, weight, *scales, y, lengths, lists, count, EXPERTS=expert_count,
             PICKS_PER_ROW=top_k if gated else 1, WIDTH=y.shape[1], DEPTH=weight.shape[2],
             TOKENS=tiles.tokens, ROWS=tiles.rows, BLOCK=tiles.depth, ACTIVATION=activation, GATED=gated,
@@ -86,7 +86,7 @@ def _route(
 
 
 @triton.jit(do_not_specialize=["count"])
-def _expert_product(
+def _expert_gemm(
     x, weight, token_scales, row_scales, out, lengths, lists, count,
     EXPERTS: tl.constexpr, PICKS_PER_ROW: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr,
     TOKENS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, ACTIVATION: tl.constexpr,

@@ -36,6 +36,8 @@ def rotate_and_store(
         new_a.addcmul_(b, sin, value=-1)
         new_b.addcmul_(a, sin)
         halves.copy_(turned)
+    if not (kept := slots >= 0).all():
+        slots, stored = slots[kept], stored[:, kept]
     if cache.dtype == FP8:
         cache[:, slots] = stored.clamp(-LARGEST[FP8], LARGEST[FP8]).to(FP8)
     else:  # indexing would wake every core for these few values

@@ -11,8 +11,8 @@ from torch import Tensor
 from ..interface import Activation
 from . import launch
 from .activation import activate
+from .gemm import UNSCALED, Scales, rescale
 from .launch import Tiled, let_next_start, run, wait
-from .products import UNSCALED, Scales, rescale
 
 _TOKENS, _COLUMNS, _BLOCK_BYTES = 128, 128, 128
 _BAND = 16  # token tiles that cross the weight together, and so share it in L2
@@ -23,14 +23,14 @@ def supports(weight: Tensor, result: torch.dtype) -> bool:
     return launch.card().hopper and result.itemsize == 2 and len(weight) % 16 == weight[0].nbytes % 16 == 0
 
 
-def gated_product(
+def gated_gemm(
     x: Tensor, weight: Tensor, activation: Activation, result: torch.dtype, scales: Scales = UNSCALED
 ) -> Tensor:
     (count, depth), width, block = x.shape, len(weight) // 2, _BLOCK_BYTES // x.element_size()
     out = x.new_empty(count, width, dtype=result)
     programs = min(launch.card().multiprocessors, triton.cdiv(count, _TOKENS) * triton.cdiv(width, _COLUMNS))
     run(
-        _gated_product, (programs,), Tiled(x, (_TOKENS, block)),
+        _gated_gemm, (programs,), Tiled(x, (_TOKENS, block)),
         Tiled(weight.view(2, width, depth), (2, _COLUMNS, block)), *scales, Tiled(out, (_TOKENS, _COLUMNS)),
         count, WIDTH=width, DEPTH=depth, TOKENS=_TOKENS, COLUMNS=_COLUMNS, BLOCK=block, BAND=_BAND,
         ACTIVATION=activation, num_warps=8, num_stages=4,
@@ -39,7 +39,7 @@ def gated_product(
 
 
 @triton.jit(do_not_specialize=["count"])
-def _gated_product(
+def _gated_gemm(
     x, weight, token_scales, row_scales, out, count,
     WIDTH: tl.constexpr, DEPTH: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
     BLOCK: tl.constexpr, BAND: tl.constexpr, ACTIVATION: tl.constexpr, PDL: tl.constexpr,

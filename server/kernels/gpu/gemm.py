@@ -58,10 +58,10 @@ def product(
     blocks = triton.cdiv(len(weight), tiles.rows)
     if count == 1:
         gain, eps = (None, 0.0) if norm is None else (norm.weight, norm.eps)
-        run(_matrix_vector, (blocks,), x, weight, *scales, bias, gain, out, eps, **constants)
+        run(_gemv, (blocks,), x, weight, *scales, bias, gain, out, eps, **constants)
     else:
         grid = (triton.cdiv(count, tiles.tokens), blocks)  # neighbours share a block of the weight in L2
-        run(_matrix_matrix, grid, x, weight, *scales, bias, out, count, TOKENS=tiles.tokens, **constants)
+        run(_gemm, grid, x, weight, *scales, bias, out, count, TOKENS=tiles.tokens, **constants)
     return out
 
 
@@ -142,7 +142,7 @@ def finish(
 
 
 @triton.jit
-def _matrix_vector(
+def _gemv(
     x, weight, token_scales, row_scales, bias, gain, out, eps,
     WIDTH: tl.constexpr, DEPTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
     ACTIVATION: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr, PDL: tl.constexpr,
@@ -179,7 +179,7 @@ def _matrix_vector(
 
 
 @triton.jit(do_not_specialize=["count"])
-def _matrix_matrix(
+def _gemm(
     x, weight, token_scales, row_scales, bias, out, count,
     WIDTH: tl.constexpr, DEPTH: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
     ACTIVATION: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr, PDL: tl.constexpr,

@@ -1,4 +1,4 @@
-"""Linear layers, on weights rearranged for products.c."""
+"""Linear layers, on weights rearranged for gemm.c."""
 
 from dataclasses import dataclass
 
@@ -8,7 +8,7 @@ from torch import Tensor
 from .. import reference
 from ..interface import Activation, Norm
 from ..quantized import Matrix
-from ..reference.products import Packed
+from ..reference.gemm import Packed
 from . import layers
 from .library import Library, address, library
 

@@ -1,0 +1,1 @@
+"""The residual blocks that layers are made of: one mechanism to a file."""

@@ -1,0 +1,73 @@
+"""Causal self-attention over a KV cache."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ...kernels.interface import Heads, Kernels, Norm, Scoring
+from ..interface import Batch
+from ..linear import Linear
+from ..memory import KeysAndValues
+from ..rope import RopeTables
+from ..spec import Attention
+from ..weights import Weights
+
+
+@dataclass(frozen=True, slots=True)
+class AttentionBlock:
+    kernels: Kernels
+    layer: int
+    memory: KeysAndValues
+    qkv: Linear
+    rope: Tensor | None
+    head_norms: tuple[Norm, Norm] | None
+    scoring: Scoring
+    write: Linear
+
+    @classmethod
+    def load(
+        cls, spec: Attention, heads: Heads, weights: Weights, layer: int, norm: Norm, tables: RopeTables
+    ) -> "AttentionBlock":
+        (query, kv, size), hidden = heads, len(norm.weight)
+        rows = [(query, size), (kv, size), (kv, size)]
+        qkv = weights.linear(
+            "qkv", layer, ((query + 2 * kv) * size, hidden), rows, bias=spec.qkv_bias, norm=norm
+        )
+        head_norms = None
+        if spec.head_norms:
+            head_norms = (
+                weights.norm("query_norm", layer, width=size),
+                weights.norm("key_norm", layer, width=size),
+            )
+        scoring = Scoring(
+            scale=size**-0.5 if spec.scale is None else spec.scale,
+            softcap=spec.softcap,
+            slopes=weights.own_part(_alibi_slopes(query)) if spec.alibi else None,
+            window=spec.window,
+        )
+        own_heads = Heads(weights.share(query), weights.share(kv), size)
+        return cls(
+            weights.kernels,
+            layer,
+            KeysAndValues(own_heads, spec.window if spec.window < tables.context_length else 0),
+            qkv,
+            tables.of(spec.rotary) if spec.rotary else None,
+            head_norms,
+            scoring,
+            weights.linear("out", layer, (hidden, query * size), "columns", bias=spec.out_bias),
+        )
+
+    def read(self, x: Tensor, batch: Batch) -> Tensor:
+        cache, slots, plan = batch.memory[self.layer]
+        queries = self.kernels.rotate_and_store(
+            self.qkv(x), cache, batch.rope_positions, slots, self.rope, self.head_norms
+        )
+        return self.kernels.attend(queries, cache, plan, self.scoring)
+
+
+def _alibi_slopes(heads: int) -> Tensor:
+    """A geometric series over a power of two of heads; the other heads take the steps in between."""
+    series = 1 << (heads.bit_length() - 1)
+    steps = [i + 1.0 for i in range(series)] + [i + 0.5 for i in range(heads - series)]
+    return torch.tensor([2 ** (-8 * step / series) for step in steps], dtype=torch.float32)

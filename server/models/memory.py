@@ -1,0 +1,52 @@
+"""The memory that a model needs for each request. engine/cache/ owns it, so this file imports no torch."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ..kernels.interface import Heads
+
+
+@dataclass(frozen=True)
+class KeysAndValues:
+    """One layer's KV cache: a slot for each token."""
+
+    heads: "Heads"
+    window: int = 0  # it reads only this many of the last tokens; 0 is all
+
+
+@dataclass(frozen=True)
+class State:
+    """One layer's recurrent state, which has the same size however long the request is."""
+
+    recurrence: tuple[int, ...]  # its shape, in float32
+    convolution: tuple[int, ...]  # the shape of the last inputs, in the model's dtype
+
+
+@dataclass(frozen=True)
+class Memory:
+    layers: tuple[KeysAndValues | State, ...] = ()
+    # If set, an encoder fills the prompt's slots, and the answer starts from this token. An encoder reads
+    # both ways, so the prompt is computed in one step, and no other prompt can use a part of it.
+    start_token: int | None = None
+    # If set, longer requests turn their keys by a second RoPE table, which begins at this row.
+    short_length: int = 0
+
+    @cached_property
+    def window(self) -> int:
+        """How far back the window pool keeps tokens. 0 if there is none, as when every layer has a window."""
+        windows = [layer.window for layer in self.layers if isinstance(layer, KeysAndValues)]
+        return 0 if all(windows) else max(windows)
+
+    @cached_property
+    def has_states(self) -> bool:
+        return any(isinstance(layer, State) for layer in self.layers)
+
+    @property
+    def tables(self) -> int:
+        """A row has a slot table for the KV pool, and one for the window pool."""
+        return 2 if self.window else 1
+
+    def table_of(self, layer: KeysAndValues) -> int:
+        return 1 if self.window and layer.window else 0
