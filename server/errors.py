@@ -1,5 +1,6 @@
 """How a start or a call fails. Each transport maps a call's codes to its own statuses."""
 
+from collections.abc import Callable
 from enum import Enum, auto
 
 
@@ -21,25 +22,40 @@ class Code(Enum):
     INTERNAL = auto()
 
 
-class CallError(Exception):
-    """Ends one call. The message is short, and names the field, the limit and the remedy."""
+class FieldPath(str):
+    """A field's place in a gRPC request, such as `chat.tools[2].name`. Each API has its own name for it."""
 
-    def __init__(self, code: Code, message: str, field: str = "", retry_after: float | None = None) -> None:
-        super().__init__(message)
+
+class CallError(Exception):
+    """Ends one call. The message is short: the field, if there is one, then the problem and the remedy.
+
+    A problem that mentions other fields is a tuple, in which those are `FieldPath`s. The rest is plain text
+    that may quote the caller, and is never rewritten.
+    """
+
+    def __init__(
+        self, code: Code, problem: str | tuple[str, ...], field: str = "", retry_after: float | None = None
+    ) -> None:
         self.code = code
         self.field = field
         self.retry_after = retry_after  # seconds
+        self._parts = (problem,) if isinstance(problem, str) else problem
+        super().__init__(self.message(name_of=str))
+
+    def message(self, name_of: Callable[[str], str]) -> str:
+        problem = "".join(name_of(part) if isinstance(part, FieldPath) else part for part in self._parts)
+        return f"{name_of(self.field)} {problem}" if self.field else problem
 
 
 class ContextLengthError(CallError):
     """The prompt and the answer asked for do not fit. OpenAI's API has a code of its own for this."""
 
-    def __init__(self, field: str, problem: str) -> None:
-        super().__init__(Code.INVALID_ARGUMENT, f"{field} {problem}", field)
+    def __init__(self, field: str, *problem: str) -> None:
+        super().__init__(Code.INVALID_ARGUMENT, problem, field)
 
 
-def invalid(field: str, problem: str) -> CallError:
-    return CallError(Code.INVALID_ARGUMENT, f"{field} {problem}", field)
+def invalid(field: str, *problem: str) -> CallError:
+    return CallError(Code.INVALID_ARGUMENT, problem, field)
 
 
 def server_fault() -> CallError:

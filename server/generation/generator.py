@@ -103,7 +103,7 @@ class Generator:
             record.request_id = record.request_id or request_id
         validation.check_query(query, model)
         if (caller, request_id) in self._by_id:
-            message = f"request_id {quote(request_id)} is live: choose another, or wait for its call to end"
+            message = f"{quote(request_id)} is live: choose another, or wait for its call to end"
             raise CallError(Code.ALREADY_EXISTS, message, "request_id")
 
         call = Call(caller, request_id, self._pacer if stream else None, self._engine.abort)

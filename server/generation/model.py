@@ -22,24 +22,20 @@ class ServedModel:
 
     def require_tokenizer(self, field: str) -> Tokenizer:
         if self.tokenizer is None:
-            message = (
-                f"{field} needs a tokenizer, and this model has none: use ids, or serve with --tokenizer"
-            )
+            message = "needs a tokenizer, and this model has none: use ids, or serve with --tokenizer"
             raise CallError(Code.FAILED_PRECONDITION, message, field)
         return self.tokenizer
 
     def require_chat_template(self) -> ChatTemplate:
         self.require_tokenizer("chat")
         if self.chat_template is None:
-            message = (
-                "chat needs a template, and this model has none: use prompt, or serve with --chat-template"
-            )
+            message = "needs a template, and this model has none: use prompt, or serve with --chat-template"
             raise CallError(Code.FAILED_PRECONDITION, message, "chat")
         return self.chat_template
 
     def require_compiler(self, field: str) -> Compiler:
         self.require_tokenizer(field)
         if self.compiler is None:
-            message = f"{field} needs an EOS id to end the answer: serve with --eos-token"
+            message = "needs an EOS id to end the answer: serve with --eos-token"
             raise CallError(Code.FAILED_PRECONDITION, message, field)
         return self.compiler

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from .. import limits
 from ..engine.options import EngineInfo
 from ..engine.request import Request
-from ..errors import CallError, Code, ContextLengthError, invalid, quote
+from ..errors import CallError, Code, ContextLengthError, FieldPath, invalid, quote
 from ..security import Caller
 from ..text.constraints import grammars
 from ..text.conversation import Chat
@@ -14,12 +14,13 @@ from .model import ServedModel
 from .query import Query, Text, Tokens
 
 _INPUT_FIELDS = {Text: "prompt", Chat: "chat", Tokens: "tokens"}
+_MAX_NEW_TOKENS, _MIN_NEW_TOKENS = FieldPath("max_new_tokens"), FieldPath("stopping.min_new_tokens")
 
 
 def check_query(query: Query, model: ServedModel) -> None:
     """The checks that are worth making before the prompt is tokenized."""
     if query.model not in ("", model.name):
-        message = f"model {quote(query.model)} is not served here; use {model.name!r}, or leave it empty"
+        message = f"{quote(query.model)} is not served here; use {model.name!r}, or leave it empty"
         raise CallError(Code.NOT_FOUND, message, "model")
     limits.check_bytes("cache_salt", len(query.cache_salt.encode()), limits.ID_BYTES)
     if query.keep_last_prompt_tokens is not None and query.keep_last_prompt_tokens < 1:
@@ -42,8 +43,10 @@ def check_query(query: Query, model: ServedModel) -> None:
 
     if field := grammars.constrained_field(query.constraint, query.chat):
         if query.min_new_tokens or query.ignore_eos:
-            other = "stopping.ignore_eos" if query.ignore_eos else "stopping.min_new_tokens"
-            raise invalid(other, f"cannot be used with {field}, which decides where the answer may end")
+            other = "stopping.ignore_eos" if query.ignore_eos else _MIN_NEW_TOKENS
+            raise invalid(
+                other, "cannot be used with ", FieldPath(field), ", which decides where the answer may end"
+            )
         grammars.check(query.constraint, query.chat, field)
         model.require_compiler(field)
 
@@ -59,10 +62,10 @@ def build_request(caller: Caller, query: Query, prompt: Sequence[int], model: Se
 
     stop_ids = frozenset(query.stop_ids) if query.ignore_eos else model.eos_ids.union(query.stop_ids)
     if not 0 <= query.min_new_tokens <= max_new_tokens:
-        problem = f"is {query.min_new_tokens}; it cannot pass max_new_tokens, which is {max_new_tokens}"
-        raise invalid("stopping.min_new_tokens", problem)
+        problem = f"is {query.min_new_tokens}; it cannot pass "
+        raise invalid(_MIN_NEW_TOKENS, problem, _MAX_NEW_TOKENS, f", which is {max_new_tokens}")
     if query.min_new_tokens and len(stop_ids) == info.vocab_size:
-        raise invalid("stopping.token_ids", "leaves no token to generate before min_new_tokens")
+        raise invalid("stopping.token_ids", "leaves no token to generate before ", _MIN_NEW_TOKENS)
 
     return Request(
         prompt=ids,
@@ -84,19 +87,19 @@ def _fit_context(field: str, length: int, max_new_tokens: int | None, info: Engi
     """Returns how many tokens may follow a prompt of this length."""
     if length == 0:
         raise invalid(field, "has no tokens; at least one is needed")
-    remedy = "shorten it, or set keep_last_prompt_tokens"
+    remedy = ("shorten it, or set ", FieldPath("keep_last_prompt_tokens"))
     room = info.context_length - length
     if max_new_tokens is None:
         max_new_tokens = max(room, 1)
     if max_new_tokens < 0:
-        raise invalid("max_new_tokens", "must be 0 or more")
+        raise invalid(_MAX_NEW_TOKENS, "must be 0 or more")
     if max_new_tokens > room:
         raise ContextLengthError(
             field,
             f"has {length} tokens, which with {max_new_tokens} new makes {length + max_new_tokens}; "
-            f"the context length is {info.context_length}: "
-            + (f"lower max_new_tokens to {room}" if room > 0 else remedy),
+            f"the context length is {info.context_length}: ",
+            *(("lower ", _MAX_NEW_TOKENS, f" to {room}") if room > 0 else remedy),
         )
     if length > info.max_prompt_tokens:
-        raise invalid(field, f"has {length} tokens; the limit is {info.max_prompt_tokens}: {remedy}")
+        raise invalid(field, f"has {length} tokens; the limit is {info.max_prompt_tokens}: ", *remedy)
     return max_new_tokens

@@ -25,7 +25,7 @@ _FINISH_REASONS = {
 class Api(Fields):
     """An instance is one request's body."""
 
-    names: ClassVar[Mapping[str, str]]  # see `statuses.describe`
+    names: ClassVar[Mapping[str, str]]  # for the paths in errors, where its own differ from gRPC's
 
     @property
     @abstractmethod

@@ -49,7 +49,7 @@ def _add_models(app: FastAPI, generator: Generator, security: Security) -> None:
             try:
                 security.identify(request.headers.items())
                 if name not in (None, generator.name):
-                    message = f"model {quote(name or '')} is not served here; use {generator.name!r}"
+                    message = f"{quote(name or '')} is not served here; use {generator.name!r}"
                     raise CallError(Code.NOT_FOUND, message, "model")
                 card: dict[str, Any] = {"id": generator.name, "object": "model", "created": started}
                 card |= {

@@ -82,14 +82,15 @@ class ChatCompletion(Completion):
         "web_search_options": (),
     }
     names: ClassVar = {
-        r"^chat\.template_arguments": "chat_template_kwargs",
-        r"(chat\.)?require(_tool_call|d_tool)": "tool_choice",
-        r"^chat\.|chat\.(?=tools)": "",
-        r"^chat\b": "messages",
-        r"\]\.parameters_json_schema": "].function.parameters",
-        r"\]\.arguments_json": "].function.arguments",
-        r"\]\.name": "].function.name",
         **Completion.names,
+        "chat": "messages",
+        "chat.": "",
+        "chat.template_arguments": "chat_template_kwargs",
+        "chat.require_tool_call": "tool_choice",
+        "chat.tools[].name": "tools[].function.name",
+        "chat.tools[].parameters_json_schema": "tools[].function.parameters",
+        "chat.messages[].tool_calls[].name": "messages[].tool_calls[].function.name",
+        "chat.messages[].tool_calls[].arguments_json": "messages[].tool_calls[].function.arguments",
     }
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"

@@ -15,8 +15,8 @@ from ..text.detokenizer import Detokenizer
 from ..text.tokenizer import Tokenizer
 from .api import finish_reason, finite
 from .bodies import Integer, Many
+from .common_fields import CHOICES, Prompt
 from .openai import Completion
-from .options import CHOICES, Prompt
 
 
 def _as_batch(prompt: Any) -> Any:
@@ -33,10 +33,10 @@ class TextCompletion(Completion):
         "tools": ([],),
     }
     names: ClassVar = {
-        r"^output\.top_logprobs": "logprobs",
-        r"^output\.prompt_logprobs": "echo with logprobs",
-        r"^tokens\b": "prompt",
         **Completion.names,
+        "output.top_logprobs": "logprobs",
+        "output.prompt_logprobs": "echo with logprobs",
+        "tokens": "prompt",
     }
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"

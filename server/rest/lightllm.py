@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Sequence
 from itertools import zip_longest
 from typing import Annotated, Any, ClassVar
 
-from pydantic import Field, PlainValidator
+from pydantic import Field, PlainValidator, model_validator
 from pydantic_core import PydanticCustomError, to_json
 
 from ..errors import CallError, invalid
@@ -16,7 +16,7 @@ from ..text.constraints.kinds import JsonSchema, Regex
 from ..text.detokenizer import Detokenizer
 from .api import Api, finish_reason, finite
 from .bodies import Integer, OneOrMany, Unsupported
-from .options import Options, Prompt, seed_of
+from .common_fields import CommonFields, Prompt, seed_of
 from .reply import Reply
 
 
@@ -29,12 +29,14 @@ def _read_stop(stop: Any) -> str | int:
     raise PydanticCustomError("stop", "must be a string, or a list of one token id")
 
 
-class Parameters(Options):
+class Parameters(CommonFields):
     unsupported: ClassVar = {
-        **Options.unsupported,
+        **CommonFields.unsupported,
         "exponential_decay_length_penalty": ([1, 1],),
         "input_penalty": (False,),
         "print_eos_token": (False,),
+        "response_format": ({"type": "text"},),
+        "stop": ([], ""),
     }
 
     do_sample: bool = False
@@ -44,8 +46,13 @@ class Parameters(Options):
     regular_constraint: str = ""
     guided_json: str | dict[str, Any] = ""
     return_details: bool = False
+    input_penalty: bool | None = None
 
     def queries(self, prompt: str | list[int]) -> Sequence[Query]:
+        if self.input_penalty is False and self.repetition_penalty not in (None, 1):
+            raise invalid(
+                "parameters.input_penalty", "cannot be false, as repetition_penalty counts the prompt"
+            )
         query = self.query(self.source(prompt))
         query.max_new_tokens = self.max_new_tokens
         query.min_new_tokens = max(self.min_new_tokens - 1, 0)  # LightLLM counts the EOS.
@@ -73,17 +80,31 @@ class Parameters(Options):
 class Generate(Api):
     unsupported: ClassVar[Unsupported] = {"multimodal_params": ({}, {"images": []})}
     names: ClassVar = {
-        r"^(prompt|tokens)\b": "inputs",
-        r"^stopping\.(strings|token_ids)": "parameters.stop_sequences",
-        r"^(sampling|stopping)\.|^(?=best_of|cache_salt|keep_last)": "parameters.",
-        r"constraint\.regex": "parameters.regular_constraint",
-        r"constraint\.json_schema": "parameters.guided_json",
-        r"^request_id": ID_HEADER,
-        r"keep_last_prompt_tokens": "truncate_prompt_tokens",
+        **{name: f"parameters.{name}" for name in Parameters.model_fields},
+        "prompt": "inputs",
+        "tokens": "inputs",
+        "sampling.": "parameters.",
+        "stopping.": "parameters.",
+        "stopping.strings": "parameters.stop_sequences",
+        "stopping.token_ids": "parameters.stop_sequences",
+        "constraint.regex": "parameters.regular_constraint",
+        "constraint.json_schema": "parameters.guided_json",
+        "request_id": ID_HEADER,
+        "keep_last_prompt_tokens": "parameters.truncate_prompt_tokens",
     }
 
     inputs: Prompt
     parameters: Parameters = Parameters()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_misplaced(cls, fields: Any) -> Any:
+        """As unknown fields, a salt or a constraint would be dropped in silence."""
+        for name in Parameters.model_fields if isinstance(fields, dict) else ():
+            if fields.get(name) is not None:
+                problem = "is at the top of the body: move it into parameters"
+                raise PydanticCustomError("unsupported", problem, {"field": name})
+        return fields
 
     @property
     def streams(self) -> bool:

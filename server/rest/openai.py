@@ -17,7 +17,7 @@ from ..text.constraints.kinds import JsonSchema
 from ..text.conversation import Chat
 from .api import Api
 from .bodies import Fields, Integer, OneOrMany
-from .options import Options
+from .common_fields import CommonFields
 from .reply import Reply
 
 
@@ -52,18 +52,19 @@ class ResponseFormat(Fields):
         return JsonSchema(to_json(self.json_schema.definition).decode())
 
 
-class Completion(Options, Api):
-    unsupported: ClassVar = {**Options.unsupported, "guided_json": ()}
+class Completion(CommonFields, Api):
+    unsupported: ClassVar = {**CommonFields.unsupported, "guided_json": ()}
     names: ClassVar = {
-        r"^sampling\.|^output\.": "",
-        r"^stopping\.strings": "stop",
-        r"^stopping\.token_ids": "stop_token_ids",
-        r"(stopping\.)?min_new_tokens": "min_tokens",
-        r"^stopping\.": "",
-        r"max_new_tokens": "max_tokens",
-        r"constraint\.json_schema": "response_format",
-        r"^request_id": ID_HEADER,
-        r"keep_last_prompt_tokens": "truncate_prompt_tokens",
+        "sampling.": "",
+        "output.": "",
+        "stopping.": "",
+        "stopping.strings": "stop",
+        "stopping.token_ids": "stop_token_ids",
+        "stopping.min_new_tokens": "min_tokens",
+        "max_new_tokens": "max_tokens",
+        "constraint.json_schema": "response_format",
+        "request_id": ID_HEADER,
+        "keep_last_prompt_tokens": "truncate_prompt_tokens",
     }
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from starlette.responses import JSONResponse
@@ -21,6 +22,7 @@ _STATUSES = {
     Code.UNAVAILABLE: 503,
 }
 _TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+_INDEX = re.compile(r"\[\d+\]")
 
 
 class RouteError(CallError):
@@ -51,12 +53,25 @@ def refusal(error: CallError) -> JSONResponse:
 
 
 def describe(error: CallError, names: Mapping[str, str]) -> dict[str, Any]:
-    """`names` turns the contract's names for fields, as patterns, into those of the route."""
-    message, field = str(error), error.field
-    for pattern, name in names.items():
-        message, field = re.sub(pattern, name, message), re.sub(pattern, name, field)
+    name_of = partial(_name_of, names)
+    message, field = error.message(name_of), name_of(error.field)
     kind = _TYPES.get(status_of(error), "invalid_request_error")
     return {"error": {"message": message, "type": kind, "param": field or None, "code": _code(error)}}
+
+
+def _name_of(names: Mapping[str, str], path: str) -> str:
+    """The longest key that the path starts with, in whole steps, gives way to its value.
+
+    In both, `[]` stands for any index. A key that ends in a dot is for the fields inside a message.
+    """
+    shape = _INDEX.sub("[]", path)
+    for key in sorted(names, key=len, reverse=True):
+        if shape == key or shape.startswith(key if key.endswith(".") else (f"{key}.", f"{key}[")):
+            name = names[key] + shape.removeprefix(key)
+            for index in _INDEX.findall(path):
+                name = name.replace("[]", index, 1)
+            return name
+    return path
 
 
 def _code(error: CallError) -> str:

@@ -22,6 +22,9 @@ GOOD = {
 }
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
 BAD_SCHEMA = {"type": "json_schema", "json_schema": {"schema": {"type": "nonsense"}}}
+AWKWARD = {"function": {"name": "set_max_new_tokens"}}
+UNKNOWN = {"type": "function", "function": {"name": "chat.tools.required_tool"}}
+AWKWARD_SCHEMA = {"type": "json_schema", "json_schema": {"schema": {"type": "keep_last_prompt_tokens"}}}
 
 BAD = [
     (TEXT, {"prompt": None}, "prompt", "is missing"),
@@ -70,6 +73,12 @@ BAD = [
     (LIGHT, {"parameters": {"max_new_tokens": 0}}, "parameters.max_new_tokens", "1"),
     (LIGHT, {"parameters": {"stop_sequences": [[1, 2]]}}, "parameters.stop_sequences[0]", "one token id"),
     ("/generate_stream", {"parameters": {"n": 2}}, "parameters.n", "must be 1"),
+    (LIGHT, {"parameters": {"logit_bias": {"49152": 1}}}, "parameters.logit_bias", "49152"),
+    (LIGHT, {"parameters": {"min_new_tokens": 99}}, "parameters.min_new_tokens", "parameters.max_new_tokens"),
+    # The caller's own words are left alone.
+    (CHAT, {"tools": [AWKWARD, AWKWARD]}, "tools[1].function.name", "is 'set_max_new_tokens' again"),
+    (CHAT, {"tools": [AWKWARD], "tool_choice": UNKNOWN}, "tool_choice", "names 'chat.tools.required_tool'"),
+    (TEXT, {"response_format": AWKWARD_SCHEMA}, "response_format", "keep_last_prompt_tokens"),
     # These would change the answer.
     (TEXT, {"suffix": "end"}, "suffix", "not supported"),
     (TEXT, {"best_of": 3}, "best_of", "not supported"),
@@ -84,6 +93,16 @@ BAD = [
     (LIGHT, {"parameters": {"allowed_token_ids": [1]}}, "parameters.allowed_token_ids", "not supported"),
     (LIGHT, {"parameters": {"best_of": 2}}, "parameters.best_of", "not supported"),
     (LIGHT, {"multimodal_params": {"images": [{}]}}, "multimodal_params", "not supported"),
+    (CHAT, {"regex": "a+"}, "regex", "not supported"),
+    (TEXT, {"grammar": 'root ::= "a"'}, "grammar", "not supported"),
+    (LIGHT, {"parameters": {"stop": ["."]}}, "parameters.stop", "not supported"),
+    (LIGHT, {"cache_salt": "mine"}, "parameters.cache_salt", "move it into parameters"),
+    (
+        LIGHT,
+        {"parameters": {"input_penalty": False, "repetition_penalty": 1.2}},
+        "parameters.input_penalty",
+        "counts the prompt",
+    ),
 ]
 
 

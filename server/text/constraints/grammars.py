@@ -6,7 +6,7 @@ from typing import Any
 import llguidance
 
 from ... import limits
-from ...errors import invalid
+from ...errors import FieldPath, invalid
 from ..conversation import Chat, Tool
 from ..json_text import SPACE, read_object
 from ..tools import inputs
@@ -41,7 +41,12 @@ def check(constraint: Constraint | None, chat: Chat | None, field: str) -> None:
     if constraint is None:
         return
     if chat is not None and chat.require_tool_call:
-        raise invalid(field, "would never apply, as chat.require_tool_call allows only calls: unset one")
+        raise invalid(
+            field,
+            "would never apply, as ",
+            FieldPath("chat.require_tool_call"),
+            " allows only calls: unset one",
+        )
     texts = constraint.options if isinstance(constraint, Choices) else [constraint.text]
     limits.check_count(field, texts, limits.CHOICES)
     limits.check_bytes(field, sum(len(text.encode()) for text in texts), _KINDS[type(constraint)][1])

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from ... import limits
-from ...errors import invalid, quote
+from ...errors import FieldPath, invalid, quote
 from ..conversation import Chat, Message, Tool, ToolCall
 from ..json_text import read_object
 from .formats import NAME
@@ -24,11 +24,13 @@ def check_tools(chat: Chat) -> None:
         names.add(tool.name)
     if chat.require_tool_call:
         if not names:
-            raise invalid("chat.require_tool_call", "needs at least one of chat.tools")
+            raise invalid("chat.require_tool_call", "needs at least one of ", FieldPath("chat.tools"))
         if chat.required_tool and chat.required_tool not in names:
             raise invalid("chat.require_tool_call", f"names {quote(chat.required_tool)}, which is not a tool")
         if chat.continue_final_message:
-            raise invalid("chat.require_tool_call", "needs a new turn: unset continue_final_message")
+            raise invalid(
+                "chat.require_tool_call", "needs a new turn: unset ", FieldPath("chat.continue_final_message")
+            )
 
 
 def check_calls(field: str, message: Message) -> None:

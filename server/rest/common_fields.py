@@ -28,18 +28,23 @@ def _read_prompt(value: Any) -> str | list[int]:
 Prompt = Annotated[str | list[int], PlainValidator(_read_prompt)]
 
 
-class Options(Fields):
+class CommonFields(Fields):
     unsupported: ClassVar = {
         "allowed_token_ids": ([],),
         "bad_words": ([],),
+        "ebnf": ("",),
+        "grammar": ("",),
         "guided_choice": (),
         "guided_grammar": ("",),
         "guided_regex": (),
         "include_stop_str_in_output": (False,),
+        "json_schema": (),
         "length_penalty": (1,),
         "logits_processors": ([],),
         "no_repeat_ngram_size": (0,),
         "num_beams": (1,),
+        "regex": ("",),
+        "structural_tag": (),
         "structured_outputs": (),
         "typical_p": (1,),
         "use_beam_search": (False,),
