@@ -35,6 +35,12 @@ def tokenize(source: Text | Chat, model: ServedModel) -> asyncio.Future[list[int
     return done
 
 
+async def offsets(text: str, model: ServedModel) -> list[int] | None:
+    """`Tokenizer.offsets`, of a prompt that has passed `tokenize`."""
+    tokenizer = model.require_tokenizer("prompt")
+    return await asyncio.get_running_loop().run_in_executor(_workers, tokenizer.offsets, text)
+
+
 async def detokenize(ids: Sequence[int], keep_special: bool, model: ServedModel) -> str:
     detokenizer = Detokenizer(model.require_tokenizer("token_ids"), keep_special)
     limits.check_count("token_ids", ids, limits.text_bytes(model.info.context_length))

@@ -1,7 +1,7 @@
 """POST /v1/completions."""
 
-from collections.abc import AsyncIterator, Sequence
-from itertools import takewhile
+from collections.abc import AsyncIterator, Iterator, Sequence
+from itertools import chain, repeat, takewhile
 from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, Field
@@ -57,12 +57,18 @@ class TextCompletion(Completion):
 
     async def choice(self, index: int, call: Call, model: ServedModel) -> AsyncIterator[dict[str, Any]]:
         ids = call.request.prompt if call.request else []
-        echo = await self._echo(self.prompt[index // self.n], ids, model) if self.echo else ""
+        prompt = self.prompt[index // self.n]
+        as_sent = prompt if isinstance(prompt, str) and len(ids) != self.truncate_prompt_tokens else None
+        echo = ""
+        if self.echo:
+            echo = await texts.detokenize(ids, keep_special=True, model=model) if as_sent is None else as_sent
         table = None
         if self.logprobs is not None:
             table = _LogprobTable(model.require_tokenizer("logprobs"), ids, not self.skip_special_tokens)
             if self.echo and ids:
-                table.begin_with_prompt(echo)
+                table.begin_with_prompt(
+                    echo, None if as_sent is None else await texts.offsets(as_sent, model)
+                )
 
         pieces = [echo]
         async for delta in call:
@@ -78,11 +84,6 @@ class TextCompletion(Completion):
                 }
                 pieces.clear()
 
-    async def _echo(self, prompt: str | list[int], ids: Sequence[int], model: ServedModel) -> str:
-        if isinstance(prompt, str) and len(ids) != self.truncate_prompt_tokens:
-            return prompt
-        return await texts.detokenize(ids, keep_special=True, model=model)
-
 
 class _LogprobTable:
     """A choice's logprobs, in OpenAI's four columns. An offset is where a token starts in its text."""
@@ -94,22 +95,19 @@ class _LogprobTable:
         self._output = Detokenizer(tokenizer, keep_special, prompt)
         self._output_offset = 0
 
-    def begin_with_prompt(self, echo: str) -> None:
-        plain, full = self._tokenizer.spellings(keep_special=False), self._tokenizer.spellings(True)
-        text = echo.encode()
-        # Tokens that the tokenizer put first, such as BOS, take no room in the text.
-        self._unseen = len(
-            list(takewhile(lambda t: not (plain[t] or text.startswith(full[t])), self._prompt))
-        )
-        self._echo = Detokenizer(self._tokenizer, keep_special=True)
-        self._echo_offset = 0
-        self._echo_length = self._output_offset = len(echo)
-        first = self._prompt[0]  # Nothing comes before it, so it has no score.
-        self._rows.append((_label(full[first]), None, None, self._place_in_echo(first)))
+    def begin_with_prompt(self, echo: str, offsets: list[int] | None) -> None:
+        """`offsets` are the tokenizer's own. Its ids cannot tell which spaces and characters it changed."""
+        if offsets is None:
+            self._echo_offsets = self._decoded_offsets(echo)
+        else:  # Tokens that the tokenizer put first, such as BOS, take no room in the text.
+            self._echo_offsets = chain(repeat(0, len(self._prompt) - len(offsets)), offsets)
+        self._output_offset = len(echo)
+        first = self._tokenizer.spellings(keep_special=True)[self._prompt[0]]
+        self._rows.append((_label(first), None, None, next(self._echo_offsets)))  # It has no score.
 
     def add(self, prompt: Sequence[TokenLogprob], output: Sequence[TokenLogprob]) -> None:
         for entry in prompt:
-            self._add_row(entry, self._place_in_echo(entry.token_id))
+            self._add_row(entry, next(self._echo_offsets))
         for entry in output:
             self._add_row(entry, self._output_offset)
             self._output_offset += len(self._output.add([entry.token_id]))
@@ -119,13 +117,15 @@ class _LogprobTable:
         names = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
         return {name: [row[column] for row in rows] for column, name in enumerate(names)}
 
-    def _place_in_echo(self, token: int) -> int:
-        offset = self._echo_offset
-        if self._unseen:
-            self._unseen -= 1
-        else:
-            self._echo_offset = min(offset + len(self._echo.add([token])), self._echo_length)
-        return offset
+    def _decoded_offsets(self, echo: str) -> Iterator[int]:
+        plain, full = self._tokenizer.spellings(keep_special=False), self._tokenizer.spellings(True)
+        text = echo.encode()
+        unseen = len(list(takewhile(lambda t: not (plain[t] or text.startswith(full[t])), self._prompt)))
+        yield from repeat(0, unseen)
+        detokenizer, offset = Detokenizer(self._tokenizer, keep_special=True), 0
+        for token in self._prompt[unseen:]:
+            yield offset
+            offset = min(offset + len(detokenizer.add([token])), len(echo))
 
     def _add_row(self, entry: TokenLogprob, offset: int) -> None:
         top: dict[str, float] = {}

@@ -158,3 +158,12 @@ def test_a_bos_that_the_tokenizer_adds_is_scored_from_but_not_echoed(small_folde
     assert (choice.text, tokens[0], without.usage.prompt_tokens) == (SKY, "<s>", len(tokens) - 1)
     pieces = [SKY[start:end] for start, end in zip(offsets, [*offsets[1:], None], strict=True)]
     assert pieces == ["", tokens[1].lstrip(), *tokens[2:]]
+
+
+def test_offsets_hold_where_sentencepiece_adds_or_drops_a_space(small_folder):
+    with serve_http(small_folder, "--kv-slots", 256) as web:
+        for prompt in (" the sky is", "  the sky", " the</s> sky is", "<s> the sky"):
+            choice = complete(web, prompt, echo=True, logprobs=0, max_tokens=0).choices[0]
+            tokens, offsets = choice.logprobs.tokens[1:], choice.logprobs.text_offset[1:]
+            ends = [*offsets[1:], None]
+            assert [prompt[start:end] for start, end in zip(offsets, ends, strict=True)] == tokens
