@@ -24,7 +24,13 @@ class Transcript:
         self.ids: list[int] = []
         self.scores: list[Score] = []  # of the ids not yet taken
         self.prompt_scores: list[Score] = []  # not yet taken
-        self.stops = StopScanner(query.stop_strings) if query.stop_strings else None
+        constrained = isinstance(request.constraint, Matcher)
+        # The checkpoint's stop strings end only a free answer: a constraint decides where its own ends.
+        strings = [
+            *query.stop_strings,
+            *(() if constrained or query.ignore_eos else model.defaults.stop_strings),
+        ]
+        self.stops = StopScanner(strings) if strings else None
         self._request = request
         self._taken = 0
         self._prompt_taken = 1  # the first token has no score
@@ -36,7 +42,7 @@ class Transcript:
             with_markers = None if query.keep_special_tokens else tools.spellings
         if model.tokenizer is not None:
             context = () if model.info.encoder_decoder else request.prompt
-            if request.constraint is not None:  # The text is what was matched, to its first space.
+            if constrained:  # The text is what was matched, to its first space.
                 context = model.tokenizer.anchor
             self._detokenizer = Detokenizer(model.tokenizer, query.keep_special_tokens, context, with_markers)
             self._spellings = model.tokenizer.spellings(keep_special=True)

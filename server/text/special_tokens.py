@@ -1,8 +1,8 @@
 """Keeps text from outside from becoming a template's markup, with which it could forge a chat turn.
 
-Markup is the special tokens, and the other added tokens that the template uses. Before rendering, each that the
-outside text spells is swapped for a secret code. Any markup in the rendered text is then the template's own,
-and the codes are tokenized as the text that they stand for.
+Markup is the special tokens, and the other added tokens that the template uses. Before rendering, each that
+the outside text spells is swapped for a secret code. Any markup in the rendered text is then the template's
+own, and the codes are tokenized as the text that they stand for.
 """
 
 import re
@@ -26,8 +26,7 @@ class SpecialTokenGuard:
         added = wrapped.added_tokens_decoder.values()
         names = {token.content for token in added if token.special or _is_markup(token.content, source)}
         names.update(wrapped.all_special_tokens)
-        if tokenizer.backend is None:
-            names.update(getattr(wrapped, "special_tokens", ()))  # where Qwen 1's own code lists them
+        names.update(tokenizer.quirks.special_tokens(wrapped))
         self._ids: dict[str, int] = {
             name: wrapped.convert_tokens_to_ids(name) for name in names if name.strip()
         }
@@ -74,11 +73,12 @@ class SpecialTokenGuard:
     def _encode_in_parts(self, parts: list[str]) -> list[int]:
         """A Python tokenizer works on the text between special tokens anyway."""
         wrapped, ids = self._tokenizer.wrapped, []
+        arguments = self._tokenizer.quirks.plain_text_arguments
         for index, part in enumerate(parts):
             if index % 2:
                 ids.append(self._ids[part])
-            elif part:  # `allowed_special` is Qwen 1's switch, and the others ignore it.
-                pieces = wrapped.tokenize(part, split_special_tokens=True, allowed_special=set())
+            elif part:
+                pieces = wrapped.tokenize(part, split_special_tokens=True, **arguments)
                 ids += wrapped.convert_tokens_to_ids(pieces)
         return ids
 

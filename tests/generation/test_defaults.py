@@ -57,6 +57,15 @@ def test_chatglm3_ends_its_turn_at_the_next_speaker(tmp_path):
     assert reasons == [pb.FINISH_REASON_LENGTH, pb.FINISH_REASON_EOS] * 2
 
 
+def test_stop_strings_join_the_callers(talker):
+    folders.edit_json(talker / "generation_config.json", stop_strings=" By")
+    with serve(talker, *SMALL) as server:
+        answer = server.generate(chat=CHAT, stopping={"strings": ["!"]})
+        assert (answer.text, answer.stop_string) == ("Hello.", " By")
+        assert server.generate(chat=CHAT, stopping={"strings": ["."]}).text == "Hello"
+        assert server.generate(chat=CHAT, constraint={"regex": "Hello. Bye!"}).text == "Hello. Bye!"
+
+
 def greedy(**settings):
     config = transformers.GenerationConfig(**{"max_new_tokens": 24, "eos_token_id": 2} | settings)
     return tiny("llama").oracle.generate(torch.tensor([PROMPT]), generation_config=config)[0, 4:].tolist()
