@@ -1,4 +1,4 @@
-"""The limits on a request's size, and the checks that several fields share."""
+"""The limits on a request's size that several parts of the server apply, and their checks."""
 
 import secrets
 from collections.abc import Collection, Sized
@@ -7,10 +7,6 @@ from .errors import invalid
 
 MESSAGE_BYTES = 16 << 20
 ID_BYTES = 256  # and a cache salt's
-STOP_STRINGS = 64
-STOP_STRING_BYTES = 1024
-LISTED_IDS = 1024  # stop ids, and biases
-TOP_LOGPROBS = 20
 CHAT_MESSAGES = 4096
 TEMPLATE_ARGUMENT_BYTES = 64 << 10
 TOOLS = 128

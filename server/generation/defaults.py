@@ -8,8 +8,8 @@ from typing import Annotated, Any
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, ValidationError, field_validator
 
 from ..errors import StartupError
-from . import sampling
 from .bans import Bans
+from .query import SAMPLING_RANGES
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +66,7 @@ class Defaults:
         self._settings = settings = _validate(config)
         self._vocab_size = vocab_size
         self._eos_ids = eos_ids
-        self.sampling = sampling.checkpoint_defaults(config)
+        self.sampling = sampling_defaults(config)
         self.max_new_tokens = settings.max_new_tokens
         self.stop_strings = settings.stop_strings if has_tokenizer else []
 
@@ -97,6 +97,22 @@ class Defaults:
         early = dict.fromkeys(settings.begin_suppress_tokens, 1)
         early |= dict.fromkeys(self._eos_ids if least else (), least)
         return Bans(context, self._vocab_size, early, self._phrases, settings.no_repeat_ngram_size)
+
+
+def sampling_defaults(generation_config: Mapping[str, Any]) -> dict[str, float]:
+    samples = generation_config.get("do_sample")
+    unused = () if samples else ("temperature", "top_p", "top_k")
+    defaults = {"temperature": 1.0} if samples else {}
+    for name, (allows, rule) in SAMPLING_RANGES.items():
+        value = generation_config.get(name)
+        if value is None or name in unused or (name, value) == ("top_k", -1):  # a common spelling of "off"
+            continue
+        if not isinstance(value, int | float) or not allows(value):
+            raise StartupError(
+                f"The checkpoint's generation setting {name} is {value!r}. Make it a number, {rule}."
+            )
+        defaults[name] = value
+    return defaults
 
 
 def _validate(config: Mapping[str, Any]) -> _Settings:

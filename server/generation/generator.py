@@ -14,7 +14,7 @@ from ..errors import CallError, Code, quote
 from ..security import SERVER, Caller
 from ..telemetry.record import Levels, Record
 from ..telemetry.telemetry import Telemetry
-from . import preparation, validation
+from . import validation
 from .backlog import Backlog, guess_tokens
 from .call import Call
 from .delta import FinishReason
@@ -133,7 +133,7 @@ class Generator:
 
     async def _prepare(self, query: Query, call: Call, model: ServedModel) -> Request | None:
         """Returns early, with nothing, if the call ends first."""
-        pending = preparation.prepare(call.caller, query, model)
+        pending = validation.prepare(call.caller, query, model)
         try:
             if not pending.done():
                 await asyncio.wait((pending, call.ended), return_when=asyncio.FIRST_COMPLETED)

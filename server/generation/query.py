@@ -4,7 +4,8 @@ None means unset. Sequences and mappings may be views of a huge message: check t
 copying them.
 """
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ..text.constraints.kinds import Constraint
@@ -36,6 +37,18 @@ class SamplingChoices:
     frequency_penalty: float | None = None
     seed: int | None = None
     logit_bias: Mapping[int, float] = field(default_factory=dict)
+
+
+# The values that a caller or a checkpoint may give each of those fields, as a test and in words.
+SAMPLING_RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
+    "temperature": (lambda value: 0 <= value < math.inf, "finite, and 0 or more"),
+    "top_p": (lambda value: 0 < value <= 1, "above 0 and at most 1"),
+    "top_k": (lambda value: value >= 0, "0 or more"),
+    "min_p": (lambda value: 0 <= value <= 1, "from 0 to 1"),
+    "repetition_penalty": (lambda value: 0 < value < math.inf, "finite, and above 0"),
+    "presence_penalty": (math.isfinite, "finite"),
+    "frequency_penalty": (math.isfinite, "finite"),
+}
 
 
 @dataclass(slots=True)

@@ -1,24 +1,44 @@
-"""Turns a query and its prompt into a request that the engine can trust, or refuses it."""
+"""Turns a query into a request that the engine can trust, or refuses it.
 
-from collections.abc import Sequence
+`check_query` is quick, and comes before the call takes a place in the queue. `prepare` then tokenizes the
+prompt, makes the checks that need its tokens, fills in the checkpoint's defaults and compiles the constraint.
+"""
+
+import asyncio
+import dataclasses
+import math
+import secrets
+from collections.abc import Awaitable, Mapping, Sequence
+from typing import TypeVar
 
 from .. import limits
 from ..engine.options import EngineInfo
-from ..engine.request import Request
+from ..engine.request import Request, Sampling
 from ..errors import CallError, Code, ContextLengthError, FieldPath, invalid, quote
 from ..security import Caller
 from ..text.constraints import grammars
 from ..text.conversation import Chat
-from . import sampling
+from . import texts
 from .model import ServedModel
-from .query import Query, Text, Tokens
+from .query import SAMPLING_RANGES, Query, SamplingChoices, Text, Tokens
+
+T = TypeVar("T")
+
+_STOP_STRINGS = 64
+_STOP_STRING_BYTES = 1024
+_LISTED_IDS = 1024  # stop ids, and biases
+_TOP_LOGPROBS = 20
+# Below this temperature, sampling cannot be told from greedy decoding, and dividing by it overflows.
+_COLDEST = 1e-5
+# Values are clamped to this size, and its inverse. It outweighs any logit, yet no sum or product of such
+# values overflows float32.
+_HUGE = 1e9
 
 _INPUT_FIELDS = {Text: "prompt", Chat: "chat", Tokens: "tokens"}
 _MAX_NEW_TOKENS, _MIN_NEW_TOKENS = FieldPath("max_new_tokens"), FieldPath("stopping.min_new_tokens")
 
 
 def check_query(query: Query, model: ServedModel) -> None:
-    """The checks that are worth making before the prompt is tokenized."""
     if query.model not in ("", model.name):
         message = f"{quote(query.model)} is not served here; use {model.name!r}, or leave it empty"
         raise CallError(Code.NOT_FOUND, message, "model")
@@ -27,19 +47,19 @@ def check_query(query: Query, model: ServedModel) -> None:
         raise invalid(
             "keep_last_prompt_tokens", "must be at least 1; leave it unset to keep the whole prompt"
         )
-    if not 0 <= query.top_logprobs <= limits.TOP_LOGPROBS:
-        raise invalid("output.top_logprobs", f"is {query.top_logprobs}; the limit is {limits.TOP_LOGPROBS}")
+    if not 0 <= query.top_logprobs <= _TOP_LOGPROBS:
+        raise invalid("output.top_logprobs", f"is {query.top_logprobs}; the limit is {_TOP_LOGPROBS}")
     if query.prompt_logprobs and model.info.encoder_decoder:
         raise invalid("output.prompt_logprobs", "is not available: an encoder does not predict its prompt")
 
-    limits.check_count("stopping.token_ids", query.stop_ids, limits.LISTED_IDS)
+    limits.check_count("stopping.token_ids", query.stop_ids, _LISTED_IDS)
     limits.check_token_ids("stopping.token_ids", query.stop_ids, model.info.vocab_size)
-    limits.check_count("stopping.strings", query.stop_strings, limits.STOP_STRINGS)
+    limits.check_count("stopping.strings", query.stop_strings, _STOP_STRINGS)
     for string in query.stop_strings:
         model.require_tokenizer("stopping.strings")
         if not string:
             raise invalid("stopping.strings", "has an empty string, which would match at once: remove it")
-        limits.check_bytes("stopping.strings", len(string.encode()), limits.STOP_STRING_BYTES)
+        limits.check_bytes("stopping.strings", len(string.encode()), _STOP_STRING_BYTES)
 
     if field := grammars.constrained_field(query.constraint, query.chat):
         if query.min_new_tokens or query.ignore_eos:
@@ -51,7 +71,37 @@ def check_query(query: Query, model: ServedModel) -> None:
         model.require_compiler(field)
 
 
-def build_request(caller: Caller, query: Query, prompt: Sequence[int], model: ServedModel) -> Request:
+def prepare(caller: Caller, query: Query, model: ServedModel) -> asyncio.Future[Request]:
+    """The slow part, which a short, unconstrained query skips. Cancelling the future abandons the work."""
+    source, field = query.input, grammars.constrained_field(query.constraint, query.chat)
+    prompt = _done(source.ids) if isinstance(source, Tokens) else texts.tokenize(source, model)
+    if prompt.done() and not field:
+        return _done(_build_request(caller, query, prompt.result(), model))
+    task = asyncio.create_task(_finish(caller, query, prompt, field, model))
+    task.add_done_callback(lambda _: prompt.cancel())  # The task may be cancelled before it awaits it.
+    return task
+
+
+async def _finish(
+    caller: Caller, query: Query, prompt: Awaitable[Sequence[int]], field: str, model: ServedModel
+) -> Request:
+    request = _build_request(caller, query, await prompt, model)
+    if not field:
+        return request
+    tools = model.chat_template.tools if model.chat_template else None
+    matcher = await model.require_compiler(field).compile(
+        query.constraint, query.chat, query.stop_ids, field, tools, request.cache_salt
+    )
+    return dataclasses.replace(request, constraint=matcher)
+
+
+def _done(result: T) -> asyncio.Future[T]:
+    future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+    future.set_result(result)
+    return future
+
+
+def _build_request(caller: Caller, query: Query, prompt: Sequence[int], model: ServedModel) -> Request:
     info, defaults, field = model.info, model.defaults, _INPUT_FIELDS[type(query.input)]
     length = min(len(prompt), query.keep_last_prompt_tokens or len(prompt))
     max_new_tokens = _fit_context(field, length, query.max_new_tokens, info)
@@ -70,7 +120,7 @@ def build_request(caller: Caller, query: Query, prompt: Sequence[int], model: Se
     return Request(
         prompt=ids,
         max_new_tokens=max_new_tokens,
-        sampling=sampling.resolve(query.sampling, defaults.sampling, defaults.logit_bias, info.vocab_size),
+        sampling=resolve_sampling(query.sampling, defaults.sampling, defaults.logit_bias, info.vocab_size),
         stop_ids=stop_ids,
         min_new_tokens=query.min_new_tokens,
         logprobs=query.logprobs or (query.top_logprobs > 0 and not query.prompt_logprobs),
@@ -103,3 +153,47 @@ def _fit_context(field: str, length: int, max_new_tokens: int | None, info: Engi
     if length > info.max_prompt_tokens:
         raise invalid(field, f"has {length} tokens; the limit is {info.max_prompt_tokens}: ", *remedy)
     return max_new_tokens
+
+
+def resolve_sampling(
+    choices: SamplingChoices, defaults: Mapping[str, float], own_bias: Mapping[int, float], vocab_size: int
+) -> Sampling:
+    """`own_bias` is the checkpoint's, to which the caller's is added."""
+    values = dict(defaults)
+    for name, (allows, rule) in SAMPLING_RANGES.items():
+        if (value := getattr(choices, name)) is not None:
+            if not allows(value):
+                raise invalid(f"sampling.{name}", f"is {value:g}; it must be {rule}")
+            values[name] = value
+
+    if choices.seed is not None and not 0 <= choices.seed < 1 << 64:
+        raise invalid("sampling.seed", "must be from 0 to 2^64 - 1")
+    implies_sampling = (choices.top_p, choices.top_k, choices.min_p, choices.seed) != (None,) * 4
+    temperature = values.get("temperature", 1.0 if implies_sampling else 0.0)
+    top_k = int(values.get("top_k", 0))
+    return Sampling(
+        temperature=0.0 if temperature < _COLDEST else min(temperature, _HUGE),
+        top_p=max(values.get("top_p", 1.0), 1 / _HUGE),
+        top_k=top_k if top_k < vocab_size else 0,
+        min_p=values.get("min_p", 0.0),
+        repetition_penalty=max(_clamp(values.get("repetition_penalty", 1.0)), 1 / _HUGE),
+        presence_penalty=_clamp(values.get("presence_penalty", 0.0)),
+        frequency_penalty=_clamp(values.get("frequency_penalty", 0.0)),
+        # 53 bits survive a trip through JSON and JavaScript.
+        seed=secrets.randbits(53) if choices.seed is None else choices.seed,
+        logit_bias=_logit_bias(choices.logit_bias, own_bias, vocab_size),
+    )
+
+
+def _logit_bias(bias: Mapping[int, float], own: Mapping[int, float], vocab_size: int) -> dict[int, float]:
+    if not bias and not own:
+        return {}
+    limits.check_count("sampling.logit_bias", bias, _LISTED_IDS)
+    limits.check_token_ids("sampling.logit_bias", bias.keys(), vocab_size)
+    if not all(map(math.isfinite, bias.values())):
+        raise invalid("sampling.logit_bias", "must be finite; -100 is enough to ban a token")
+    return {token: _clamp(bias.get(token, 0) + own.get(token, 0)) for token in {*bias, *own}}
+
+
+def _clamp(value: float) -> float:
+    return max(-_HUGE, min(value, _HUGE))

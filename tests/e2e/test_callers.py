@@ -3,9 +3,11 @@
 import codecs
 import json
 from contextlib import contextmanager
+from unittest import mock
 
 import httpx
 import pytest
+from slotline.server.text.constraints.trial import Trials
 from slotline.v1 import inference_pb2 as pb
 
 from tests.e2e.helpers import ENDLESS, Steps, random_ids, refused
@@ -67,8 +69,8 @@ def keyed(bare_folder, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def meshed(bare_folder):
-    with serve(bare_folder, *FLAGS, "--caller-header", "X-Team") as server:
+def meshed(tiny_folder):
+    with serve(tiny_folder, *FLAGS, "--caller-header", "X-Team") as server:
         yield server
 
 
@@ -156,6 +158,13 @@ def test_abort_frees_a_prompt_that_only_another_caller_also_sent(pair):
             freed = bob.abort("his").freed_kv_slots
             tokens = len(ENDLESS["tokens"]["ids"]) + len(first.token_ids) + len(joined(his).token_ids)
     assert freed in (tokens - 1, tokens)
+
+
+def test_a_grammar_is_no_quicker_because_another_caller_sent_it(meshed):
+    with mock.patch.object(Trials, "survives", return_value=True) as trial:
+        for name, trials in (("alice", 1), ("alice", 1), ("bob", 2)):
+            Visitor(meshed, ("x-team", name)).generate([5, 6], constraint={"regex": "secret"})
+            assert trial.call_count == trials
 
 
 def test_a_failed_step_does_not_quote_its_batch(keyed):

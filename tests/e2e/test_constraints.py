@@ -265,6 +265,6 @@ def test_a_trial_process_that_was_killed_is_replaced(small):
     children = small.server.generator.model.compiler._trials._idle
     assert children
     for child in children:
-        child.kill()
-        child.wait()
+        child.process.kill()
+        child.process.wait()
     assert ask(small, constraint={"regex": "after"}).text == "after"

@@ -1,7 +1,8 @@
 import pytest
 from slotline.server.errors import StartupError
+from slotline.server.generation.defaults import sampling_defaults
 from slotline.server.generation.query import SamplingChoices
-from slotline.server.generation.sampling import checkpoint_defaults, resolve
+from slotline.server.generation.validation import resolve_sampling
 
 WARM = {"temperature": 0.6, "top_p": 0.9, "top_k": 20, "repetition_penalty": 1.1}
 
@@ -23,11 +24,11 @@ WARM = {"temperature": 0.6, "top_p": 0.9, "top_k": 20, "repetition_penalty": 1.1
     ],
 )
 def test_defaults(config, choices, expected):
-    found = resolve(SamplingChoices(**choices), checkpoint_defaults(config), {}, vocab_size=100)
+    found = resolve_sampling(SamplingChoices(**choices), sampling_defaults(config), {}, vocab_size=100)
     assert (found.temperature, found.top_p, found.top_k, found.repetition_penalty) == expected
 
 
 @pytest.mark.parametrize("value", [0, "1.1", float("nan")])
 def test_a_bad_default_stops_start_up(value):
     with pytest.raises(StartupError, match="generation setting repetition_penalty"):
-        checkpoint_defaults({"repetition_penalty": value})
+        sampling_defaults({"repetition_penalty": value})

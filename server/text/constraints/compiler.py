@@ -25,7 +25,7 @@ class Compiler:
         vocabulary = _vocabulary(tokenizer, vocab_size, eos_ids)
         self._index = vocabulary.index()
         self._trials = trial.Trials(vocabulary)
-        self._safe: set[int] = set()  # the hashes of grammars that survived their trial
+        self._safe: set[int] = set()  # the hashes of the scopes and grammars that survived their trial
 
     async def compile(
         self,
@@ -34,10 +34,12 @@ class Compiler:
         stop_ids: Collection[int],
         field: str,
         support: ToolSupport | None,
+        scope: str = "",
     ) -> Matcher:
+        """A trial counts only in its `scope`, or a quick answer would show what another caller has sent."""
         run = asyncio.get_running_loop().run_in_executor
         grammar = await run(_workers, grammars.write, constraint, chat, field, support)
-        if hash(grammar) not in self._safe:
+        if (key := hash((scope, grammar))) not in self._safe:
             if not await run(_trial_workers, self._trials.survives, grammar):
                 raise invalid(
                     field,
@@ -46,7 +48,7 @@ class Compiler:
                 )
             if len(self._safe) == _REMEMBERED_GRAMMARS:
                 self._safe.clear()
-            self._safe.add(hash(grammar))
+            self._safe.add(key)
         return await run(_workers, Matcher, self._index, grammar, field, stop_ids)
 
 

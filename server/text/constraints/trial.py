@@ -8,10 +8,11 @@ import contextlib
 import pickle
 import resource
 import signal
-import subprocess
 import sys
 import threading
+from multiprocessing.connection import Connection
 
+from ...children import GONE, Child, connect_to_parent
 from ...errors import CallError, Code
 from .matcher import Matcher, Vocabulary
 
@@ -21,11 +22,11 @@ _STACK_BYTES = 1 << 20  # far less than the server's threads have, so that what 
 
 
 class Trials:
-    """Children start when they are needed, one for each thread at work, and end when their input closes."""
+    """Children start when they are needed, one for each thread at work."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = pickle.dumps(vocabulary)
-        self._idle: list[subprocess.Popen[bytes]] = []
+        self._idle: list[Child] = []
 
     def survives(self, grammar: str) -> bool:
         """Whether compiling it ends within the limits, be it with an error."""
@@ -34,42 +35,36 @@ class Trials:
             self._idle.append(child)
         return survived
 
-    def _take_child(self) -> subprocess.Popen[bytes]:
+    def _take_child(self) -> Child:
         with contextlib.suppress(IndexError):
-            while (child := self._idle.pop()).poll() is not None:
+            while (child := self._idle.pop()).process.poll() is not None:
                 pass
             return child
-        # -P, so that no file in the working folder can stand in for a module. In a session of its own, Ctrl-C
-        # leaves it to the calls that are draining.
-        child = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        )
+        child = Child(__name__, quiet=True)
         if not _ask(child, self._vocabulary):
-            message = f"the process that tries grammars exited with status {child.returncode} as it started"
+            message = (
+                f"the process that tries grammars exited with status {child.process.returncode} as it started"
+            )
             raise CallError(Code.INTERNAL, message)
         return child
 
 
-def _ask(child: subprocess.Popen[bytes], message: bytes) -> bool:
-    assert child.stdin is not None and child.stdout is not None
-    with contextlib.suppress(BrokenPipeError):
-        child.stdin.write(message)
-        child.stdin.flush()
-        if child.stdout.read(1):
-            return True
-    child.communicate()
+def _ask(child: Child, message: bytes) -> bool:
+    """Takes a pickle. Returns whether the child lived to answer it."""
+    with contextlib.suppress(*GONE):
+        child.connection.send_bytes(message)
+        child.connection.recv()
+        return True
+    child.connection.close()
+    child.process.wait()
     return False
 
 
-def _try_grammars() -> None:
-    index = pickle.load(sys.stdin.buffer).index()
+def _try_grammars(server: Connection) -> None:
+    index = server.recv().index()
     while True:
-        print(end=".", flush=True)
-        grammar = pickle.load(sys.stdin.buffer)  # The end of the input raises, and so ends the process.
+        server.send("ready")
+        grammar = server.recv()  # It raises once the server has gone, and so ends the process.
         signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)  # Its signal kills.
         with contextlib.suppress(CallError):
             Matcher(index, grammar, field="")
@@ -81,4 +76,4 @@ if __name__ == "__main__":
     if sys.platform == "linux":  # macOS refuses this limit.
         resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
     threading.stack_size(_STACK_BYTES)
-    threading.Thread(target=_try_grammars).start()
+    threading.Thread(target=_try_grammars, args=(connect_to_parent(),)).start()

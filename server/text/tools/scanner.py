@@ -1,6 +1,6 @@
 """Takes the tool calls out of an answer that arrives in pieces, with the same result however it is cut."""
 
-import random
+import secrets
 import string
 
 from ..conversation import Chat, ToolCall
@@ -70,4 +70,4 @@ class CallScanner:
 
 
 def _call(written: Written) -> ToolCall:
-    return ToolCall("".join(random.choices(_ID_CHARACTERS, k=_ID_LENGTH)), *written)
+    return ToolCall("".join(secrets.choice(_ID_CHARACTERS) for _ in range(_ID_LENGTH)), *written)
