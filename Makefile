@@ -21,7 +21,7 @@ PROTOC = PATH="$(SCRIPTS):$$PATH" $(PYTHON) -m grpc_tools.protoc -I proto $(PROT
 
 NODE_MODULES := $(addsuffix /node_modules/.package-lock.json,examples/node tests/interop)
 
-.PHONY: help install run test test-interop test-gpu soak bench bench-cpu lint stubs build/path
+.PHONY: help install run test test-interop test-gpu soak bench bench-cpu bench-extraction lint stubs build/path
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /make \1: /p' Makefile
@@ -51,6 +51,9 @@ bench: $(READY) ## Measure the table of docs/performance.md on a GPU
 
 bench-cpu: $(READY) ## Measure the CPU figures of docs/performance.md, beside transformers: [ARGS="PART ..."]
 	$(PYTHON) -m benchmarks.cpu $(ARGS)
+
+bench-extraction: $(READY) ## Count the right values extracted with and without a constraint: [ARGS="WAY ..."]
+	$(PYTHON) -m benchmarks.extraction $(ARGS)
 
 lint: $(READY) ## Check style, types, the contract, its stubs and the import direction
 	$(PYTHON) -m ruff check .

@@ -125,7 +125,7 @@ def _message(index: int, message: Message) -> dict[str, Any]:
 def _render_with_schema(
     render: Callable[[list[dict[str, Any]]], str], messages: list[dict[str, Any]], schema: dict[str, Any]
 ) -> str:
-    """The system message does best in benchmarks/extraction.py, and there calls share it as a prefix."""
+    """In the system message, it is a prefix that calls share. benchmarks/extraction.py compares places."""
     shown = f"{_SCHEMA_HEADING}\n{json.dumps(schema, ensure_ascii=False)}"
     first, *rest = messages
     if first["role"] in _TRUSTED_ROLES:

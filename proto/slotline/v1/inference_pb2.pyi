@@ -233,8 +233,9 @@ class Chat(_message.Message):
     continue_final_message: _builtins.bool
     """Continues the last message, where the default starts a new assistant turn."""
     allow_special_tokens: _builtins.bool
-    """By default, text that spells a special token in a `user` or `tool` message stays text, so that
-    an end user cannot forge a turn. True lets it become the token.
+    """By default, text that spells a special token or the template's other markup stays text, so that
+    nobody can forge a turn. Only `system` and `developer` messages are trusted, and an `assistant`
+    message with the markers of thoughts and calls. True lets all such text become tokens.
     """
     require_tool_call: _builtins.bool
     """True: the answer is only calls, one or more, whose arguments satisfy their tools' schemas. This
@@ -506,7 +507,9 @@ class Stopping(_message.Message):
     """EOS can still be generated, and ends nothing."""
     @_builtins.property
     def strings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Up to 64 non-empty strings of up to 1,024 bytes. They match the output only, never the prompt."""
+        """Up to 64 non-empty strings of up to 1,024 bytes. They match the output only, never the prompt.
+        One that spells a special token whole matches it, even where `text` leaves such tokens out.
+        """
 
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
@@ -587,8 +590,9 @@ class Constraint(_message.Message):
     CHOICES_FIELD_NUMBER: _builtins.int
     LARK_GRAMMAR_FIELD_NUMBER: _builtins.int
     json_schema: _builtins.str
-    """A JSON Schema, as JSON text. The answer is compact, with no free whitespace, and has its
-    properties in the schema's order. A keyword that cannot be enforced is refused, not ignored.
+    """A JSON Schema, as JSON text. The model may write up to 40 whitespace characters between any
+    two of JSON's tokens. Keys keep the schema's order, except that the outermost object's optional
+    ones may come at any point. A keyword that cannot be enforced is refused, not ignored.
     """
     regex: _builtins.str
     """A regular expression in the syntax of Rust's regex crate: no look-around or backreferences."""
