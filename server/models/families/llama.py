@@ -81,8 +81,10 @@ def _tokenizer_settings(settings: dict[str, Any], files: Collection[str]) -> dic
         # The first conversions name no special tokens, or empty ones.
         names = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
         return {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True, **names}
-    if only_pieces and (not kind or "LlamaTokenizer" in kind) and "add_bos_token" not in settings:
-        return {"add_bos_token": True}
+    if only_pieces and (not kind or "LlamaTokenizer" in kind):
+        # Without the class, transformers 5.17 converts the pieces wrongly.
+        add_bos = settings.get("add_bos_token", True)
+        return {"tokenizer_class": kind or "LlamaTokenizer", "add_bos_token": add_bos}
     return {}
 
 
