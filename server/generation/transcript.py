@@ -8,7 +8,7 @@ from ..text.constraints.matcher import Matcher
 from ..text.conversation import Chat
 from ..text.detokenizer import Detokenizer
 from ..text.stops import StopScanner
-from ..text.tools.scanner import CallScanner
+from ..text.tools.scanner import ToolCallScanner
 from .delta import Delta, FinishReason, TokenLogprob
 from .model import ServedModel
 from .query import Query
@@ -35,10 +35,10 @@ class Transcript:
         self._taken = 0
         self._prompt_taken = 1  # the first token has no score
         self._scores_per_delta = _LOGPROBS_PER_DELTA // (1 + request.top_logprobs)
-        self._spellings = self._detokenizer = self._calls = with_markers = None
+        self._spellings = self._detokenizer = self._tool_calls = with_markers = None
         if isinstance(query.input, Chat) and query.input.tools:
             tools = model.require_chat_template().tools
-            self._calls = CallScanner(tools.require_format(), query.input)
+            self._tool_calls = ToolCallScanner(tools.require_format(), query.input)
             with_markers = None if query.keep_special_tokens else tools.spellings
         if model.tokenizer is not None:
             context = () if model.info.encoder_decoder else request.prompt
@@ -87,13 +87,13 @@ class Transcript:
             delta.text = self._decode(delta.token_ids) if self.stops is None else self.stops.take(final)
             if final and not (self.stops and self.stops.match):
                 delta.text += self._detokenizer.flush()
-            if self._calls is not None:
-                delta.text, delta.tool_calls = self._calls.add(delta.text, final)
+            if self._tool_calls is not None:
+                delta.text, delta.tool_calls = self._tool_calls.add(delta.text, final)
         return delta
 
     def finish_reason(self, reason: FinishReason) -> FinishReason:
         """Refines the reason why generation ended, once everything has been taken."""
-        called = self._calls is not None and self._calls.found
+        called = self._tool_calls is not None and self._tool_calls.found
         return FinishReason.TOOL_CALLS if called and reason is FinishReason.EOS else reason
 
     def stop_broke_constraint(self) -> bool:
@@ -103,7 +103,7 @@ class Transcript:
             return False
         if self.stops is None or not self.stops.match:
             return not matcher.could_end(self.ids[:-1], "")
-        if self._calls is not None and self._calls.closed_by(self.stops.match):
+        if self._tool_calls is not None and self._tool_calls.closed_by(self.stops.match):
             return False
         assert self._detokenizer is not None
         return not matcher.could_end(*self._detokenizer.without(self.ids, self.stops.cut))

@@ -2,7 +2,7 @@ import random
 
 import pytest
 from slotline.server.text.conversation import Chat, Tool
-from slotline.server.text.tools.scanner import CallScanner
+from slotline.server.text.tools.scanner import ToolCallScanner
 
 from tests.tool_templates import FORMATS
 
@@ -17,14 +17,16 @@ def tagged(body):
 
 
 def scan(family, pieces, **settings):
-    scanner = CallScanner(FORMATS[family], Chat([], tools=[Tool("a"), Tool("b")], **settings))
+    scanner = ToolCallScanner(FORMATS[family], Chat([], tools=[Tool("a"), Tool("b")], **settings))
     results = [scanner.add(piece, final=False) for piece in pieces] + [scanner.add("", final=True)]
     calls = [(call.name, call.arguments_json) for _, calls in results for call in calls]
     return "".join(text for text, _ in results), calls
 
 
 def scan_whole(family, answer):
-    text, calls = CallScanner(FORMATS[family], Chat([], tools=[Tool("a"), Tool("b")])).add(answer, final=True)
+    text, calls = ToolCallScanner(FORMATS[family], Chat([], tools=[Tool("a"), Tool("b")])).add(
+        answer, final=True
+    )
     return text, [(call.name, call.arguments_json) for call in calls]
 
 
@@ -100,7 +102,7 @@ def test_any_jumble_streams_as_it_reads_whole(family):
 
 
 def test_text_and_calls_are_not_held_longer_than_need_be():
-    scanner = CallScanner(FORMATS["hermes"], Chat([], tools=[Tool("a")]))
+    scanner = ToolCallScanner(FORMATS["hermes"], Chat([], tools=[Tool("a")]))
     assert scanner.add("a <tool_call> b <to", final=False) == ("a <tool_call> b", [])
     assert [call.name for call in scanner.add(tagged(A)[3:], final=False)[1]] == ["a"]
 

@@ -10,7 +10,7 @@ _ID_CHARACTERS = string.ascii_letters + string.digits
 _ID_LENGTH = 9  # Mistral's templates take no other
 
 
-class CallScanner:
+class ToolCallScanner:
     """A call's markup and the whitespace before it are dropped. Whatever is not a call stays text."""
 
     def __init__(self, format: Format, chat: Chat) -> None:
