@@ -137,6 +137,21 @@ def test_an_object_may_have_many_keys(required):
     assert allows(MIXED | {"required": keys[:required]}, dict.fromkeys(keys, 1))
 
 
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"properties": {str(n): {} for n in range(9000)}, "anyOf": [{}] * 200},
+        {
+            "properties": {f"k{n}": {"items": {"$ref": "#/$defs/big"}, "maxItems": n} for n in range(2000)},
+            "$defs": {"big": {"enum": list(range(9000))}},
+        },
+    ],
+)
+def test_a_schema_never_makes_a_huge_grammar(schema):
+    text = json.dumps(schema)
+    assert len(grammars.write(JsonSchema(text), None, "", None)) < 4 * len(text)
+
+
 def test_a_comma_never_leads_to_a_dead_end():
     assert not allows_text(SPAN, '{"start":1,"end":2,')
     assert allows(SPAN, {}) and not allows(SPAN | {"minProperties": 1}, {})

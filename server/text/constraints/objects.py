@@ -20,6 +20,7 @@ _OTHER_KEYWORDS = frozenset(
     | {"$dynamicRef", "$recursiveRef"}
 )
 _STEPS = 256  # through references and branches, which may loop or multiply
+_PLACES = 1 << 14  # for a key in one schema of one branch
 _BITS = 64  # in a rule's parameter. Optional keys beyond them could repeat, as further keys can.
 _REQUIRED_KEYS = 512  # Each holds three rules open until the end, and llguidance allows 2,000.
 # Each key has one spelling, so that a further key cannot pose as a listed one.
@@ -61,8 +62,11 @@ def shapes(schema: Schema, resolve: Callable[[Any], Any]) -> tuple[list[Shape], 
             raise TooIntricateError
         return [[plain for part in product for plain in part] for product in products]
 
-    objects, others = [], []
+    objects, others, room = [], [], _PLACES
     for branch in branches(schema):
+        keys = sum(len(_get(plain, "properties", {})) + len(_get(plain, "required", [])) for plain in branch)
+        if (room := room - len(branch) * keys) < 0:
+            raise TooIntricateError
         types = [kind for kind in _TYPES if all(_allows(plain, kind) for plain in branch)]
         if "object" in types:
             objects.append(_shape(branch))

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote
@@ -24,7 +24,8 @@ _CHARACTER_CLASS = re.compile(r"(?<!\\)\[.*?\]")
 _EXACT_INTEGERS = 2**53  # llguidance reads every number as a double
 _INWARDS = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum": -1}
 _ANNOTATIONS = ("title", "description", "default", "examples")
-_GROWTH = 32  # Each value has its own copy of the definitions that it uses, up to this multiple of the whole.
+# Each value has its own copy of the definitions that it uses, which takes time. These bound the total.
+_GROWTH, _SPARE_BYTES = 32, 128 << 10
 
 # llguidance's formats let through 29 February of any year, the year 0000 and second 60, which parsers refuse.
 # These only add to the formats' own patterns, which check each digit and the lengths of the months.
@@ -119,19 +120,22 @@ def _in_any_order(name: str, schema: Schema, nodes: list[Schema]) -> tuple[str, 
     shapes, others = objects.shapes(schema, lambda reference: _resolve(schema, reference))
     if not any(shape.optional for shape in shapes):
         raise TooIntricateError
+    size = len(json.dumps(schema))
+    room = min(_GROWTH * size, 3 * size + _SPARE_BYTES)
     names: dict[str, str] = {}  # by the value's schema, as text
-    room = _GROWTH * len(json.dumps(schema))
     documents: dict[str, Schema] = {}
 
-    def symbol(value: list[Any]) -> str:
+    def dump(value: Any) -> str:
         nonlocal room
+        if (room := room - len(text := json.dumps(value))) < 0:
+            raise TooIntricateError
+        return text
+
+    def symbol(value: list[Any]) -> str:
         parts = [_without(part, _ANNOTATIONS) for part in value if part is not True]
-        text = json.dumps({"allOf": parts} if parts else {})
-        if text not in names:
+        if (text := dump({"allOf": parts} if parts else {})) not in names:
             names[text] = f"{name}_value_{len(names)}"
-            document = documents[names[text]] = _stand_alone(json.loads(text), schema)
-            if (room := room - len(json.dumps(document))) < 0:
-                raise TooIntricateError
+            documents[names[text]] = _stand_alone(json.loads(text), schema, dump)
         return f"@{names[text]}"
 
     rules = {f"object_{n}": objects.rules(f"object_{n}", shape, symbol) for n, shape in enumerate(shapes)}
@@ -139,7 +143,7 @@ def _in_any_order(name: str, schema: Schema, nodes: list[Schema]) -> tuple[str, 
     return f"{SPACED_LARK}start: {' | '.join(starts)}\n{''.join(rules.values())}", documents
 
 
-def _stand_alone(value: Schema, schema: Schema) -> Schema:
+def _stand_alone(value: Schema, schema: Schema, dump: Callable[[Any], str]) -> Schema:
     """Gives a part of a schema its own copy of all that it refers to."""
     names: dict[str, str] = {}
     definitions, pending = {}, [value]
@@ -149,12 +153,10 @@ def _stand_alone(value: Schema, schema: Schema) -> Schema:
                 target = _resolve(schema, reference := node["$ref"])
                 if reference not in names:
                     name = names[reference] = str(len(names))
-                    definitions[name] = json.loads(
-                        json.dumps(_without(target, ("$defs", "definitions", "$id")))
-                    )
+                    definitions[name] = json.loads(dump(_without(target, ("$defs", "definitions", "$id"))))
                     pending.append(definitions[name])
                 node["$ref"] = f"#/$defs/{names[reference]}"
-    dialect = {"$schema": schema["$schema"]} if "$schema" in schema else {}
+    dialect = {"$schema": json.loads(dump(schema["$schema"]))} if "$schema" in schema else {}
     return value | dialect | {"$defs": definitions}
 
 
