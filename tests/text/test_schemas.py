@@ -166,7 +166,7 @@ def test_a_comma_never_leads_to_a_dead_end():
         {"allOf": [{"properties": {"end": INTEGER}}, {"properties": {"start": INTEGER}}]},
         {"anyOf": [SPAN, {"type": "null"}]},
         {"oneOf": [SPAN, {"type": "null"}]},
-        SPAN | {"anyOf": [{"required": ["start"]}, {"required": ["end"]}]},
+        SPAN | {"anyOf": [{"required": [key]} for key in ("start", "end", "forbidden")]},
         SPAN | {"properties": {"end": INTEGER, "start": {"$ref": "#/properties/end"}}},
         SPAN | {"properties": {f"key{n}": INTEGER for n in range(300)} | SPAN["properties"]},
     ],

@@ -69,7 +69,9 @@ def shapes(schema: Schema, resolve: Callable[[Any], Any]) -> tuple[list[Shape], 
             raise TooIntricateError
         types = [kind for kind in _TYPES if all(_allows(plain, kind) for plain in branch)]
         if "object" in types:
-            objects.append(_shape(branch))
+            shape = _shape(branch)
+            if not any(False in value for value in shape.required.values()):
+                objects.append(shape)
             types.remove("object")
         if types:
             others.append({"allOf": [{"type": types}, *map(_without_members, branch)]})
