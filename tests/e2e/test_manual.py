@@ -34,7 +34,7 @@ def test_python_examples_print_an_answer(server, example, capsys):
 def test_the_tools_example_gets_a_call(example, tmp_path, capsys):
     with serve(save_tool_model(tmp_path, "llama3"), "--device", "cpu", "--http", "127.0.0.1:0") as server:
         exec(aimed_at(server, example), {})
-    assert capsys.readouterr().out.startswith('get_weather {"city"')
+    assert "".join(capsys.readouterr().out.split()).startswith('get_weather{"city"')
 
 
 @each(blocks("python"), "service_config")
