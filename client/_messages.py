@@ -21,6 +21,11 @@ class TokenizeOptions(TypedDict, total=False):
     allow_special_tokens: bool | None
     tools: Sequence[Mapping[str, Any] | Tool] | None
     require_tool_call: bool | None
+    allowed_tools: Sequence[str] | None
+    single_tool_call: bool | None
+    thinking: bool | None
+    reasoning_effort: str | None
+    max_reasoning_tokens: int | None
 
 
 class GenerateOptions(TokenizeOptions, total=False):
@@ -113,7 +118,7 @@ def _input_field(input: str | Messages | Sequence[int]) -> dict[str, Any]:
 def _field_value(keyword: str, value: Any) -> Any:
     """Turns the forms that are natural in Python into those that the field takes."""
     match keyword, value:
-        case "stop", str():
+        case "stop" | "allowed_tools", str():
             return [value]
         case "choices", str():
             raise TypeError("expected a list of strings")

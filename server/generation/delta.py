@@ -33,6 +33,7 @@ class Usage:
     cached_prompt_tokens: int = 0
     generated_tokens: int = 0
     preemptions: int = 0
+    reasoning_tokens: int = 0  # part of generated_tokens
 
 
 @dataclass(slots=True)
@@ -62,3 +63,4 @@ class Delta:
     prompt_logprobs: Sequence[TokenLogprob] = ()
     finish: Finish | None = None  # set in the last delta
     tool_calls: Sequence[ToolCall] = ()  # each whole, and once
+    reasoning: str = ""  # it comes before this delta's text and calls

@@ -87,6 +87,7 @@ class ChatCompletion(Completion):
         "chat.": "",
         "chat.template_arguments": "chat_template_kwargs",
         "chat.require_tool_call": "tool_choice",
+        "chat.allowed_tools": "tool_choice",
         "chat.tools[].name": "tools[].function.name",
         "chat.tools[].parameters_json_schema": "tools[].function.parameters",
         "chat.messages[].tool_calls[].name": "messages[].tool_calls[].function.name",
@@ -138,7 +139,7 @@ class ChatCompletion(Completion):
         if choice.type == "function":
             if choice.function is None or not choice.function.name:
                 raise invalid("tool_choice.function.name", "is missing")
-            chat.required_tool = choice.function.name
+            chat.allowed_tools, chat.single_tool_call = [choice.function.name], True
         return chat
 
     async def choice(self, index: int, call: Call, model: ServedModel) -> AsyncIterator[dict[str, Any]]:

@@ -70,6 +70,7 @@ def _read_chat(chat: pb.Chat) -> Chat:
     # Checked before they are copied, which for millions of entries would hold up the event loop.
     limits.check_count("chat.messages", chat.messages, limits.CHAT_MESSAGES)
     limits.check_count("chat.tools", chat.tools, limits.TOOLS)
+    limits.check_count("chat.allowed_tools", chat.allowed_tools, limits.TOOLS)
     limits.check_tool_calls(sum(len(message.tool_calls) for message in chat.messages))
     arguments = chat.template_arguments
     limits.check_bytes("chat.template_arguments", arguments.ByteSize(), limits.TEMPLATE_ARGUMENT_BYTES)
@@ -78,14 +79,19 @@ def _read_chat(chat: pb.Chat) -> Chat:
         template_arguments={name: _read_value(value) for name, value in arguments.fields.items()},
         continue_final_message=chat.continue_final_message,
         allow_special_tokens=chat.allow_special_tokens,
-        tools=[Tool(tool.name, tool.description, tool.parameters_json_schema) for tool in chat.tools],
+        thinking=chat.thinking if chat.HasField("thinking") else None,
+        reasoning_effort=chat.reasoning_effort,
+        max_reasoning_tokens=chat.max_reasoning_tokens if chat.HasField("max_reasoning_tokens") else None,
+        tools=[Tool(t.name, t.description, t.parameters_json_schema, t.strict) for t in chat.tools],
         require_tool_call=chat.require_tool_call,
+        allowed_tools=list(chat.allowed_tools),
+        single_tool_call=chat.single_tool_call,
     )
 
 
 def _read_message(message: pb.ChatMessage) -> Message:
     calls = [ToolCall(call.id, call.name, call.arguments_json) for call in message.tool_calls]
-    return Message(message.role, message.content, calls, message.tool_call_id)
+    return Message(message.role, message.content, calls, message.tool_call_id, message.reasoning, message.name)
 
 
 def _read_value(value: struct_pb2.Value) -> Any:

@@ -14,6 +14,8 @@ _VERSION = version("slotline")
 
 def write_delta(delta: Delta, request_id: str, model: str) -> pb.GenerateResponse:
     response = pb.GenerateResponse(request_id=request_id, text=delta.text, token_ids=delta.token_ids)
+    if delta.reasoning:
+        response.reasoning = delta.reasoning
     if delta.logprobs or delta.prompt_logprobs:
         response.logprobs.extend(_logprobs(delta.logprobs))
         response.prompt_logprobs.extend(_logprobs(delta.prompt_logprobs))
@@ -43,6 +45,7 @@ def _finish(finish: Finish, model: str) -> pb.GenerateResponse:
             cached_prompt_tokens=usage.cached_prompt_tokens,
             generated_tokens=usage.generated_tokens,
             preemptions=usage.preemptions,
+            reasoning_tokens=usage.reasoning_tokens,
         ),
         timing=pb.Timing(
             queued=_duration(timing.total if timing.queued is None else timing.queued),

@@ -26,6 +26,8 @@ class Message:
     content: str
     tool_calls: Sequence[ToolCall] = ()
     tool_call_id: str = ""
+    reasoning: str = ""
+    name: str = ""
 
 
 @dataclass(slots=True)
@@ -36,7 +38,14 @@ class Chat:
     allow_special_tokens: bool = False
     shown_schema: str = ""  # a JSON Schema that the model is asked to follow
 
+    thinking: bool | None = None
+    reasoning_effort: str = ""
+    max_reasoning_tokens: int | None = None
+
     tools: Sequence[Tool] = ()
     require_tool_call: bool = False
-    required_tool: str = ""  # with require_tool_call: the answer is one call, of this tool
+    allowed_tools: Sequence[str] = ()  # empty: all
     single_tool_call: bool = False  # an answer's calls after the first are dropped, or never made if required
+
+    def allows(self, tool: Tool) -> bool:
+        return not self.allowed_tools or tool.name in self.allowed_tools

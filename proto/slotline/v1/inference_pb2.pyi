@@ -230,6 +230,11 @@ class Chat(_message.Message):
     CONTINUE_FINAL_MESSAGE_FIELD_NUMBER: _builtins.int
     ALLOW_SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
     REQUIRE_TOOL_CALL_FIELD_NUMBER: _builtins.int
+    THINKING_FIELD_NUMBER: _builtins.int
+    REASONING_EFFORT_FIELD_NUMBER: _builtins.int
+    MAX_REASONING_TOKENS_FIELD_NUMBER: _builtins.int
+    ALLOWED_TOOLS_FIELD_NUMBER: _builtins.int
+    SINGLE_TOOL_CALL_FIELD_NUMBER: _builtins.int
     continue_final_message: _builtins.bool
     """Continues the last message, where the default starts a new assistant turn."""
     allow_special_tokens: _builtins.bool
@@ -244,6 +249,20 @@ class Chat(_message.Message):
 
     INVALID_ARGUMENT: without `tools`, or with `constraint` or `continue_final_message`.
     """
+    thinking: _builtins.bool
+    """Whether the model thinks before it answers. Unset: the template's default. A model that cannot
+    stop thinking takes false as its lowest effort, and one that cannot think ignores it.
+
+    INVALID_ARGUMENT: it contradicts `reasoning_effort` or `template_arguments`.
+    """
+    reasoning_effort: _builtins.str
+    """`none`, `minimal`, `low`, `medium`, `high`, `xhigh` or `max`, mapped to the nearest that the
+    template takes. `none` means `thinking` false, and the others true.
+    """
+    max_reasoning_tokens: _builtins.int
+    """After this many tokens of thought, the server closes the thought, and the answer follows."""
+    single_tool_call: _builtins.bool
+    """True: the answer has at most one call."""
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___ChatMessage]:
         """At least one, oldest first."""
@@ -261,6 +280,13 @@ class Chat(_message.Message):
     def template_arguments(self) -> _struct_pb2.Struct:
         """Extra variables for the template, such as `enable_thinking`. Whole numbers reach it as integers."""
 
+    @_builtins.property
+    def allowed_tools(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names of those `tools` that may be called. Empty: all. The model is still shown every tool,
+        so the prompt and its cached prefix stay the same. To force one call of one tool, name it here,
+        and set `require_tool_call` and `single_tool_call`.
+        """
+
     def __init__(
         self,
         *,
@@ -270,12 +296,24 @@ class Chat(_message.Message):
         continue_final_message: _builtins.bool = ...,
         allow_special_tokens: _builtins.bool = ...,
         require_tool_call: _builtins.bool = ...,
+        thinking: _builtins.bool | None = ...,
+        reasoning_effort: _builtins.str = ...,
+        max_reasoning_tokens: _builtins.int | None = ...,
+        allowed_tools: _abc.Iterable[_builtins.str] | None = ...,
+        single_tool_call: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["template_arguments", b"template_arguments"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_reasoning_tokens", b"_max_reasoning_tokens", "_thinking", b"_thinking", "max_reasoning_tokens", b"max_reasoning_tokens", "template_arguments", b"template_arguments", "thinking", b"thinking"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_special_tokens", b"allow_special_tokens", "continue_final_message", b"continue_final_message", "messages", b"messages", "require_tool_call", b"require_tool_call", "template_arguments", b"template_arguments", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_reasoning_tokens", b"_max_reasoning_tokens", "_thinking", b"_thinking", "allow_special_tokens", b"allow_special_tokens", "allowed_tools", b"allowed_tools", "continue_final_message", b"continue_final_message", "max_reasoning_tokens", b"max_reasoning_tokens", "messages", b"messages", "reasoning_effort", b"reasoning_effort", "require_tool_call", b"require_tool_call", "single_tool_call", b"single_tool_call", "template_arguments", b"template_arguments", "thinking", b"thinking", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__max_reasoning_tokens: _TypeAlias = _typing.Literal["max_reasoning_tokens"]  # noqa: Y015
+    _WhichOneofArgType__max_reasoning_tokens: _TypeAlias = _typing.Literal["_max_reasoning_tokens", b"_max_reasoning_tokens"]  # noqa: Y015
+    _WhichOneofReturnType__thinking: _TypeAlias = _typing.Literal["thinking"]  # noqa: Y015
+    _WhichOneofArgType__thinking: _TypeAlias = _typing.Literal["_thinking", b"_thinking"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_reasoning_tokens) -> _WhichOneofReturnType__max_reasoning_tokens | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__thinking) -> _WhichOneofReturnType__thinking | None: ...
 
 Global___Chat: _TypeAlias = Chat  # noqa: Y015
 
@@ -289,12 +327,20 @@ class ChatMessage(_message.Message):
     CONTENT_FIELD_NUMBER: _builtins.int
     TOOL_CALLS_FIELD_NUMBER: _builtins.int
     TOOL_CALL_ID_FIELD_NUMBER: _builtins.int
+    REASONING_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
     role: _builtins.str
     """`system`, `user`, `assistant`, `tool`, or another role that the template knows."""
     content: _builtins.str
     """The turn's text."""
     tool_call_id: _builtins.str
     """In a `tool` message, whose content is a call's result: that call's id. Some templates need it."""
+    reasoning: _builtins.str
+    """In an `assistant` message: its thought, as the server returned it. The template decides which
+    earlier thoughts the model sees again.
+    """
+    name: _builtins.str
+    """Who speaks, for the templates that show it. Up to 256 bytes."""
     @_builtins.property
     def tool_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolCall]:
         """In an `assistant` message: the calls that it made, as the server returned them.
@@ -309,10 +355,12 @@ class ChatMessage(_message.Message):
         content: _builtins.str = ...,
         tool_calls: _abc.Iterable[Global___ToolCall] | None = ...,
         tool_call_id: _builtins.str = ...,
+        reasoning: _builtins.str = ...,
+        name: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "role", b"role", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "name", b"name", "reasoning", b"reasoning", "role", b"role", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -327,22 +375,28 @@ class Tool(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     DESCRIPTION_FIELD_NUMBER: _builtins.int
     PARAMETERS_JSON_SCHEMA_FIELD_NUMBER: _builtins.int
+    STRICT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """1 to 128 ASCII letters, digits and `_.:/-`, and unique in the chat."""
     description: _builtins.str
     """Tells the model what it does, and when to call it."""
     parameters_json_schema: _builtins.str
     """A JSON Schema for the object of its arguments, as JSON text. Empty: it takes none."""
+    strict: _builtins.bool
+    """True: its arguments satisfy the schema even when calling it is the model's choice. This is a
+    constraint, and has Constraint's guarantee and errors.
+    """
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
         description: _builtins.str = ...,
         parameters_json_schema: _builtins.str = ...,
+        strict: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "name", b"name", "parameters_json_schema", b"parameters_json_schema"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "name", b"name", "parameters_json_schema", b"parameters_json_schema", "strict", b"strict"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -662,6 +716,7 @@ class GenerateResponse(_message.Message):
     TIMING_FIELD_NUMBER: _builtins.int
     SEED_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
+    REASONING_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """The caller's id, or the one that the server made."""
     text: _builtins.str
@@ -676,6 +731,10 @@ class GenerateResponse(_message.Message):
     """The seed used. Absent if decoding was greedy. Below 2^53 if the server chose it."""
     model: _builtins.str
     """The served name."""
+    reasoning: _builtins.str
+    """A chat's thought, without its markers. It is not in `text`, though it is in token_ids. Calls,
+    stop strings and constraints apply to the answer alone. In a stream, any message may have some.
+    """
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Ends with the token that ended generation."""
@@ -717,10 +776,11 @@ class GenerateResponse(_message.Message):
         timing: Global___Timing | None = ...,
         seed: _builtins.int | None = ...,
         model: _builtins.str = ...,
+        reasoning: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "seed", b"seed", "timing", b"timing", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "model", b"model", "prompt_logprobs", b"prompt_logprobs", "request_id", b"request_id", "seed", b"seed", "stop_string", b"stop_string", "text", b"text", "timing", b"timing", "token_ids", b"token_ids", "tool_calls", b"tool_calls", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "model", b"model", "prompt_logprobs", b"prompt_logprobs", "reasoning", b"reasoning", "request_id", b"request_id", "seed", b"seed", "stop_string", b"stop_string", "text", b"text", "timing", b"timing", "token_ids", b"token_ids", "tool_calls", b"tool_calls", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
     _WhichOneofArgType__seed: _TypeAlias = _typing.Literal["_seed", b"_seed"]  # noqa: Y015
@@ -778,6 +838,7 @@ class Usage(_message.Message):
     CACHED_PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     GENERATED_TOKENS_FIELD_NUMBER: _builtins.int
     PREEMPTIONS_FIELD_NUMBER: _builtins.int
+    REASONING_TOKENS_FIELD_NUMBER: _builtins.int
     prompt_tokens: _builtins.int
     """After the template and any cut."""
     cached_prompt_tokens: _builtins.int
@@ -786,6 +847,8 @@ class Usage(_message.Message):
     """The length of token_ids, over the whole call."""
     preemptions: _builtins.int
     """How often the request gave up its slots and was recomputed."""
+    reasoning_tokens: _builtins.int
+    """Those generated tokens that were the thought, with its markers."""
     def __init__(
         self,
         *,
@@ -793,10 +856,11 @@ class Usage(_message.Message):
         cached_prompt_tokens: _builtins.int = ...,
         generated_tokens: _builtins.int = ...,
         preemptions: _builtins.int = ...,
+        reasoning_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_prompt_tokens", b"cached_prompt_tokens", "generated_tokens", b"generated_tokens", "preemptions", b"preemptions", "prompt_tokens", b"prompt_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_prompt_tokens", b"cached_prompt_tokens", "generated_tokens", b"generated_tokens", "preemptions", b"preemptions", "prompt_tokens", b"prompt_tokens", "reasoning_tokens", b"reasoning_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

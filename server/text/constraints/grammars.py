@@ -33,7 +33,7 @@ def constrained_field(constraint: Constraint | None, chat: Chat | None) -> str:
         return ""
     if chat.require_tool_call:
         return "chat.require_tool_call"
-    return "chat.tools" if any(tool.strict for tool in chat.tools) else ""
+    return "chat.tools" if any(tool.strict or not chat.allows(tool) for tool in chat.tools) else ""
 
 
 def check(constraint: Constraint | None, chat: Chat | None, field: str) -> None:
@@ -67,11 +67,11 @@ def write(constraint: Constraint | None, chat: Chat | None, field: str, support:
         free = constraint is None and not chat.require_tool_call  # only its strict tools constrain it
         symbols = {}
         for index, tool in enumerate(chat.tools):
-            if chat.required_tool in ("", tool.name):
+            if chat.allows(tool):
                 schema = {"type": "object"} if free and not tool.strict else _arguments(index, tool)
                 parts += schemas.grammars(f"tool_{index}", schema, field)
                 symbols[tool.name] = f"@tool_{index}"
-        several = not (chat.required_tool or chat.single_tool_call)
+        several = not chat.single_tool_call
         rules = _call_rules(support, symbols, several, free)
         starts += ["calls", "TEXT"] if free else ["SPACE? calls" if space else "calls"]
     top = {"lark_grammar": f"{_OPTIONS}start: {' | '.join(starts)}\n{space}{rules}"}

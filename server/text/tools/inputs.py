@@ -22,11 +22,13 @@ def check_tools(chat: Chat) -> None:
         if tool.name in names:
             raise invalid(f"chat.tools[{index}].name", f"is {quote(tool.name)} again; names must differ")
         names.add(tool.name)
+    limits.check_count("chat.allowed_tools", chat.allowed_tools, limits.TOOLS)
+    for name in chat.allowed_tools:
+        if name not in names:
+            raise invalid("chat.allowed_tools", f"names {quote(name)}, which is not a tool")
     if chat.require_tool_call:
         if not names:
             raise invalid("chat.require_tool_call", "needs at least one of ", FieldPath("chat.tools"))
-        if chat.required_tool and chat.required_tool not in names:
-            raise invalid("chat.require_tool_call", f"names {quote(chat.required_tool)}, which is not a tool")
         if chat.continue_final_message:
             raise invalid(
                 "chat.require_tool_call", "needs a new turn: unset ", FieldPath("chat.continue_final_message")

@@ -16,7 +16,7 @@ class ToolCallScanner:
     def __init__(self, format: Format, chat: Chat) -> None:
         self.found = 0
         self._format = format
-        self._names = {tool.name for tool in chat.tools}
+        self._names = {tool.name for tool in chat.tools if chat.allows(tool)}
         self._single = chat.single_tool_call
         self._held = ""  # what may yet be, or lead up to, a call
         self._started = False  # whether anything came before `_held`
