@@ -30,7 +30,7 @@ DEPTH = {
 WIRE = ("slotline.v1", "google.protobuf", "google.rpc", "grpc", "grpc_status", "grpc_health")
 WITHOUT_TORCH = [
     "slotline.server.engine.scheduler.scheduler",
-    "slotline.server.engine.cache.slots",
+    "slotline.server.engine.cache.cache",
     "slotline.server.engine.cache.prefix_tree",
     "slotline.server.cli",
     "slotline.client._bench.run",

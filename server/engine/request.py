@@ -29,7 +29,10 @@ class Constraint(Protocol):
         """Token i is allowed if bit i % 8 of byte i // 8 is set. The length is 4 * ceil(vocab_size / 32)."""
 
     def advance(self, token: int) -> None:
-        """Takes a generated token and computes the next mask. Raising fails this request alone."""
+        """Takes a generated token. Raising here, or in `mask`, fails this request alone.
+
+        All of a step's constraints advance before any mask is read, so masks can be computed together.
+        """
 
 
 @dataclass(frozen=True, eq=False)

@@ -16,6 +16,8 @@ from .fake_runner import POISON, FakeRunner, memory_of, new_scheduler, next_toke
 class Recorder:
     """A constraint that allows everything."""
 
+    mask = b""
+
     def __init__(self):
         self.seen = []
 

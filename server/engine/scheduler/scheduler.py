@@ -9,7 +9,7 @@ from operator import attrgetter
 from ..cache.cache import Cache
 from ..request import Ending, Load, Outcome, Report, Request
 from .admission import Forecast, Headroom, OutputLengths
-from .step import Chunk, Sequence, Step, StepResult
+from .step import Chunk, Sequence, Step, StepResult, advance_constraints
 
 _RANK = attrgetter("rank")
 _SHORT_STEP = 1024  # tokens: long enough to keep a GPU's matrix units busy
@@ -114,12 +114,9 @@ class Scheduler:
             elif len(sequence.tokens) == sequence.limit:
                 self._end(sequence, Outcome.LENGTH)
             elif request.constraint is not None:
-                constrained.append((sequence, request.constraint))
-        for sequence, constraint in constrained:
-            try:
-                constraint.advance(sequence.tokens[-1])
-            except Exception as error:
-                self._end(sequence, Outcome.FAILED, str(error))
+                constrained.append(sequence)
+        for sequence, error in advance_constraints(constrained).items():
+            self._end(sequence, Outcome.FAILED, error)
 
     def fail(self, steps: Iterable[Step], error: str) -> None:
         """Ends the requests of steps that will never finish, and forgets all that those may have written."""

@@ -59,6 +59,23 @@ class Sequence(Allocation):
         return self.scored if owes_scores else self.known - 1
 
 
+def advance_constraints(sequences: list[Sequence]) -> dict[Sequence, str]:
+    """Gives each constraint its last token, and then asks for the masks. Returns why any have failed."""
+    constraints = {s: s.request.constraint for s in sequences if s.request.constraint is not None}
+    errors: dict[Sequence, str] = {}
+    for sequence, constraint in constraints.items():
+        try:
+            constraint.advance(sequence.tokens[-1])
+        except Exception as error:
+            errors[sequence] = str(error)
+    for sequence, constraint in constraints.items():
+        try:
+            _ = constraint.mask
+        except Exception as error:
+            errors.setdefault(sequence, str(error))
+    return errors
+
+
 class Chunk(NamedTuple):
     """Positions start to end - 1 of a sequence."""
 

@@ -1,10 +1,14 @@
 """Follows one answer through its grammar, and says which tokens may come next."""
 
 import re
+import threading
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import llguidance
+import numpy as np
+from llguidance.numpy import fill_next_token_bitmask_par
 
 from ...errors import CallError, invalid, quote
 
@@ -37,7 +41,6 @@ class Vocabulary:
 class Matcher:
     """The engine's `Constraint`. Making one compiles its grammar, which is slow but releases the GIL."""
 
-    mask: bytes
     error: CallError | None = None  # why it could not go on
 
     def __init__(
@@ -50,16 +53,28 @@ class Matcher:
         self._size = 4 * -(-index.vocab_size // 32)
         self._eos_byte, self._eos_bit = divmod(index.eos_token, 8)
         self._stop_bits = sum(1 << token for token in set(stop_ids))
-        if not self._compute_mask():
+        self._set_mask(self._matcher.compute_bitmask())
+        if self._matcher.is_error():
             raise self._explain("cannot be enforced")
 
     def advance(self, token: int) -> None:
         self._matcher.consume_token(token)
         self._consumed += 1
-        if not self._compute_mask():
+        _advanced.matchers[self] = None
+
+    @property
+    def mask(self) -> bytes:
+        """The first to be read computes the masks of all the matchers that this thread has advanced."""
+        if self in _advanced.matchers:
+            matchers, _advanced.matchers = list(_advanced.matchers), {}
+            for matcher, mask in zip(matchers, _compute_masks(matchers), strict=True):
+                matcher._set_mask(mask)
+        # A matcher that has failed allows EOS, which would pass a broken answer off as a whole one.
+        if self._matcher.is_error():
             self.error = self._explain("could not be followed to the end of the answer")
             # The cause may quote the caller, so it is not logged.
             raise RuntimeError("the constraint failed")
+        return self._mask
 
     def could_end(self, ids: Sequence[int], rest: str) -> bool:
         """Whether the answer's first `ids`, and then `rest`, are whole. Ask once, after it has ended."""
@@ -68,13 +83,11 @@ class Matcher:
         rewound = matcher.rollback(max(0, self._consumed - len(ids)))
         return rewound and matcher.consume_tokens(tokens) and matcher.is_accepting()
 
-    def _compute_mask(self) -> bool:
-        mask = self._matcher.compute_bitmask()[: self._size]
+    def _set_mask(self, mask: bytes) -> None:
+        mask = mask[: self._size]
         if self._stop_bits and mask[self._eos_byte] >> self._eos_bit & 1:  # They may go wherever EOS may.
             mask = (int.from_bytes(mask, "little") | self._stop_bits).to_bytes(self._size, "little")
-        self.mask = mask
-        # A matcher that has failed allows EOS, which would pass a broken answer off as a whole one.
-        return not self._matcher.is_error()
+        self._mask = mask
 
     def _explain(self, problem: str) -> CallError:
         error = self._matcher.get_error()
@@ -89,3 +102,25 @@ class Matcher:
         else:
             cause = quote(error.partition("\n")[0], limit=200)
         return invalid(self._field, f"{problem}: {cause}")
+
+
+class _Advanced(threading.local):
+    def __init__(self) -> None:
+        self.matchers: dict[Matcher, None] = {}
+
+
+_advanced = _Advanced()
+
+
+@cache
+def _executor() -> llguidance.LLExecutor:
+    return llguidance.LLExecutor()
+
+
+def _compute_masks(matchers: list[Matcher]) -> list[bytes]:
+    """On llguidance's own threads, and without the GIL. The matchers are of one model."""
+    if len(matchers) == 1:
+        return [matchers[0]._matcher.compute_bitmask()]
+    masks = np.empty((len(matchers), matchers[0]._size // 4), np.int32)
+    fill_next_token_bitmask_par(_executor(), [(m._matcher, row) for row, m in enumerate(matchers)], masks)
+    return [mask.tobytes() for mask in masks]
