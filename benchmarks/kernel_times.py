@@ -39,7 +39,7 @@ def profile(*bench_arguments: str) -> None:
     spent: Counter[str] = Counter()
     launches: Counter[str] = Counter()
     for start, end, name in spans:
-        name = "cuBLAS" if "nvjet" in name or "gemm" in name else name[:60]
+        name = "cuBLAS" if name[0] != "_" and ("nvjet" in name or "gemm" in name) else name[:60]
         spent[name] += max(0, end - max(start, reached))
         launches[name] += 1
         reached = max(reached, end)

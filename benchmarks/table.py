@@ -32,7 +32,7 @@ VARIANTS = {
     "steady, a tenth constrained": "{constrained} --concurrency 64",
 }
 SERVERS = {
-    BASE: ["single", "chat", "steady", "long", "prefix", "chat, sampled", "steady, aborts"],
+    BASE: ["single", "chat", "steady", "long", "prefix", "few", "agent", "chat, sampled", "steady, aborts"],
     "traced": ["chat"],
     "text": ["chat", "steady", "steady, a tenth constrained"],
     "fp8": ["single", "chat", "steady"],
@@ -44,6 +44,8 @@ SERVERS = {
     "gemma-2-9b": ["single"],
     "pythia-6.9b": ["single"],
     "qwen3-30b-a3b": ["single"],
+    "qwen3.5-9b": ["single", "few", "steady", "agent"],
+    "qwen3.5-35b-a3b": ["single"],
 }
 # The servers with more than default flags. Like "traced" and "text", they have the base shape.
 FLAGS = {

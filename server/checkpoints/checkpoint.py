@@ -43,6 +43,10 @@ class Checkpoint:
         try:
             config = quirks_of(settings["model_type"]).parse_config(settings)
             text = config.get_text_config() if hasattr(config, "text_config") else config
+            # A multimodal config may state these at either level.
+            config.dtype = config.dtype or text.dtype
+            if settings.get("tie_word_embeddings"):
+                text.tie_word_embeddings = True
             spec, tensor_names = family.spec(text), family.tensor_names(text)
         except StartupError:
             raise

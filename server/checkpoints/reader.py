@@ -51,7 +51,7 @@ class Reader:
         self._unread = {name for name in shards.paths if not harmless.search(name)}
 
     def holds(self, stored: Stored) -> bool:
-        return f"{stored.modules[0]}.weight" in self._names or stored.otherwise in self._names
+        return f"{stored.modules[0]}.weight" in self._names or any(map(self._names.get, stored.otherwise))
 
     def tensor(self, wanted: Wanted, dtype: torch.dtype) -> Tensor:
         self.values_read += math.prod(wanted.shape)
@@ -82,8 +82,9 @@ class Reader:
 
     def _names_of(self, wanted: Wanted) -> list[str]:
         names = [f"{module.format(wanted.layer)}.{wanted.kind}" for module in wanted.stored.modules]
-        otherwise = wanted.stored.otherwise.format(wanted.layer)
-        return [otherwise] if names[0] not in self._names and otherwise in self._names else names
+        otherwise = [name.format(wanted.layer) for name in wanted.stored.otherwise]
+        spellings = list(filter(None, (names, otherwise)))
+        return next((spelling for spelling in spellings if spelling[0] in self._names), spellings[0])
 
     def _join(
         self, pieces: Iterable[_Piece], stored: Stored, shape: Shape, cut: Cut | None, dtype: torch.dtype

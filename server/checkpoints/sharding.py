@@ -13,7 +13,7 @@ from ..errors import StartupError
 from ..models.decoder import Decoder
 from ..models.interface import Batch
 from ..models.linear import Writer
-from ..models.spec import DecoderSpec, Spec
+from ..models.spec import DecoderSpec, GatedDelta, Spec
 from ..models.weights import Shape, Split, Weights
 from ..parallel.group import Ranks
 from .sources import Cut, Source
@@ -24,16 +24,18 @@ def check_count(spec: Spec, count: int) -> DecoderSpec:
     if not isinstance(spec, DecoderSpec):
         raise StartupError("--tensor-parallel does not support encoder-decoders. Leave it out.")
     heads, widths = spec.heads, sorted({layer.feed_forward.width for layer in spec.layers})
+    linear = sorted({layer.mixer.key_heads for layer in spec.layers if isinstance(layer.mixer, GatedDelta)})
     counts = [
         n
         for n in range(1, heads.query + 1)
-        if all(whole % n == 0 for whole in (heads.query, *widths))
+        if all(whole % n == 0 for whole in (heads.query, *linear, *widths))
         and (heads.kv % n == 0 or n % heads.kv == 0)
     ]
     if count not in counts:
+        more = "".join(f", {keys} linear key heads" for keys in linear)
         raise StartupError(
-            f"--tensor-parallel {count} cannot share out {heads.query} query heads, {heads.kv} KV heads and "
-            f"a feed-forward width of {' and '.join(map(str, widths))}. "
+            f"--tensor-parallel {count} cannot share out {heads.query} query heads, {heads.kv} KV heads"
+            f"{more} and a feed-forward width of {' and '.join(map(str, widths))}. "
             f"These sizes can: {', '.join(map(str, counts))}."
         )
     return spec

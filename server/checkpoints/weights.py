@@ -37,9 +37,11 @@ class LoadedWeights:
         self._tensor_names = recipe.tensor_names
         self._quantize = recipe.quantize
 
-    def tensor(self, part: str, layer: int, shape: Shape, split: Split = None) -> Tensor:
+    def tensor(
+        self, part: str, layer: int, shape: Shape, split: Split = None, dtype: torch.dtype | None = None
+    ) -> Tensor:
         wanted = self._wanted(part, layer, "weight", shape, split)
-        return self._source.tensor(wanted, torch.float32 if wanted.stored.offset else self.dtype)
+        return self._source.tensor(wanted, torch.float32 if wanted.stored.offset else dtype or self.dtype)
 
     def matrix(self, part: str, layer: int, shape: Shape, split: Split = None) -> Matrix:
         if self._quantize is None:

@@ -62,14 +62,44 @@ class Spans:
 
 
 @dataclass(frozen=True)
+class Routing:
+    """Each token takes the `top_k` of E experts that are likeliest by the softmax of their logits."""
+
+    experts: int  # E
+    top_k: int
+    renormalize: bool  # the chosen experts' probabilities are scaled to sum to 1
+    shared: bool = False  # every token also takes expert E, weighted by the sigmoid of its logit
+
+
+class Picks(NamedTuple):
+    ids: Tensor  # [T, k] int32: a token's experts, all different
+    weights: Tensor  # [T, k] float32
+
+
+@dataclass(frozen=True)
 class Experts:
-    """E gated feed-forward networks of width I, of which each token uses `top_k`."""
+    """E gated feed-forward networks of width I."""
 
     gate_up: Matrix  # [E, 2 * I, hidden], gate first
     down: Matrix  # [E, hidden, I]
-    top_k: int
-    renormalize: bool  # the chosen experts' probabilities are scaled to sum to 1
     activation: Activation
+
+
+@dataclass(frozen=True)
+class DeltaRule:
+    """A Gated DeltaNet layer of H value heads of size Dv, which share key heads of size Dk.
+
+    A token's input is q, k and v, which are the C channels of a causal convolution, then z [H * Dv], b [H]
+    and a [H]. After the convolution and SiLU, q and k are scaled to unit length. Each head's state S [Dk, Dv]
+    then decays by exp(-rate * softplus(a + step_bias)), and gains sigmoid(b) * k (v - k S). The head's result
+    is norm(q S / sqrt(Dk)) * SiLU(z).
+    """
+
+    key_heads: int
+    taps: Tensor  # [taps, C], the oldest first
+    rates: Tensor  # [H] float32
+    step_bias: Tensor  # [H] float32
+    norm: Norm  # an RMSNorm over each head, with a weight of the activations' dtype
 
 
 @dataclass(frozen=True)
@@ -85,6 +115,7 @@ class RowState:
 
 TOKENS, POSITIONS, ROPE_POSITIONS, ROWS, SLOTS = range(5)  # the rows of a step's inputs
 IN_PROMPT, IS_STOP, GENERATED = 1, 2, 4
+L2_EPS = 1e-6  # is added to a squared length
 LARGEST_SCORE = 1e37  # penalized logits are clamped to this, so that a difference of two stays finite
 
 # One token to sample. It travels as int32 words; the kernels read the fields by their order.
@@ -153,7 +184,8 @@ class Kernels(Protocol):
     ) -> Tensor:
         """Writes keys and values to their slots, where not -1, and returns the queries, [T, H, D].
 
-        qkv is [T, (H + 2G) * D], where H may be 0, and cache is one layer's [2, S, G, D]. head_norms are
+        qkv is [T, (H + 2G) * D], with any stride between tokens and H perhaps 0. cache is one layer's
+        [2, S, G, D]. head_norms are
         RMSNorms over each query and key head, applied first. rotary is [context, 2 * P] float32, cosines
         then sines; it turns the pairs (i, P + i) for i < P, and leaves the rest of the head alone.
         """
@@ -172,8 +204,32 @@ class Kernels(Protocol):
     def attend(self, queries: Tensor, cache: Tensor, plan: Any, scoring: Scoring) -> Tensor:
         """Attention of queries [T, H, D] over one layer's cache [2, S, G, D]. Returns [T, H * D]."""
 
-    def mix_experts(self, x: Tensor, router_logits: Tensor, experts: Experts, residual: Tensor) -> Tensor:
-        """Adds each token's likeliest experts, weighted by softmax(router_logits [T, E]), to `residual`."""
+    def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
+        """Multiplies x [T, width] by sigmoid(gates), in place. `gates` may have any stride between tokens."""
+
+    def pack_states(self, counts: Ints, states: Ints, size: int) -> Ints:
+        """For spans of so many tokens. states is [2, spans]: those to read (-1 for zeros) and to write."""
+
+    def packed_states_limit(self, size: int) -> int:
+        """The most words that `pack_states` returns for this size."""
+
+    def plan_states(self, packed: Tensor, rows: int) -> Any:
+        """Turns the uploaded `pack_states`, of at most so many spans, into a plan for `gated_delta`."""
+
+    def gated_delta(
+        self, x: Tensor, recurrence: Tensor, history: Tensor, plan: Any, rule: DeltaRule
+    ) -> Tensor:
+        """Takes the inputs [T, C + H * Dv + 2H], writes each span's new state, and returns [T, H * Dv].
+
+        recurrence is [states, H, Dk, Dv] float32. history is [states, H, taps - 1, 2 Dk + Dv]: each head has
+        its own copy of the last q and k, so that heads can be updated in place, each by itself.
+        """
+
+    def route(self, logits: Tensor, routing: Routing) -> Picks:
+        """logits is [T, E or more]. Of two equally likely experts, the first wins."""
+
+    def mix_experts(self, x: Tensor, picks: Picks, experts: Experts, residual: Tensor) -> Tensor:
+        """Adds the weighted results of each token's experts to `residual`, in place."""
 
     def sample(self, logits: Tensor, params: Tensor, rows: RowState) -> Tensor:
         """Chooses a token for each of logits [n, V], by params [n, SAMPLING_WORDS] int32. Returns [n] int32.

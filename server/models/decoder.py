@@ -7,12 +7,13 @@ from torch import Tensor
 from ..kernels.interface import Norm
 from .blocks.attention import AttentionBlock
 from .blocks.dense import DenseBlock
+from .blocks.gated_delta import GatedDeltaBlock
 from .blocks.moe import MixtureBlock
 from .blocks.residual import Block, Parallel, Residual
 from .interface import Batch, Dimensions
 from .memory import Memory
 from .rope import RopeTables
-from .spec import DecoderSpec, Dense
+from .spec import DecoderSpec, Dense, GatedDelta
 from .weights import Weights
 
 
@@ -54,8 +55,12 @@ class Decoder:
             x += self._positions.index_select(0, batch.positions)
         return x if self._embedding_norm is None else self._kernels.norm(x, self._embedding_norm)
 
-    def _load_mixer(self, weights: Weights, index: int, tables: RopeTables) -> AttentionBlock:
-        spec, norm = self._spec.layers[index].attention, self._norm(weights, "attention_norm", index)
+    def _load_mixer(
+        self, weights: Weights, index: int, tables: RopeTables
+    ) -> AttentionBlock | GatedDeltaBlock:
+        spec, norm = self._spec.layers[index].mixer, self._norm(weights, "attention_norm", index)
+        if isinstance(spec, GatedDelta):
+            return GatedDeltaBlock.load(spec, weights, index, norm)
         return AttentionBlock.load(spec, self._spec.heads, weights, index, norm, tables)
 
     def _load_feed_forward(self, weights: Weights, index: int) -> Block:

@@ -25,6 +25,14 @@ class KVCache(NamedTuple):
     plan: Any  # the kernels' own
 
 
+class States(NamedTuple):
+    """One recurrent layer's memory, as a step sees it."""
+
+    recurrence: Tensor  # [states, ...] float32
+    convolution: Tensor  # [states, ...]
+    plan: Any  # the kernels' own: which state each span reads, and which it writes
+
+
 @dataclass(frozen=True)
 class Batch:
     """One step's tokens, flat. Rows past the real tokens are padding, and may turn into NaN."""

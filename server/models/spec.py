@@ -16,8 +16,27 @@ class Attention:
     softcap: float = 0.0
     alibi: bool = False
     head_norms: bool = False  # an RMSNorm over each query and key head
+    gated: bool = False  # its result is multiplied by the sigmoid of a fourth projection
     qkv_bias: bool = False
     out_bias: bool = False
+
+
+@dataclass(frozen=True)
+class GatedDelta:
+    """Gated DeltaNet, which `DeltaRule` defines."""
+
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    taps: int  # of the convolution
+
+    def __post_init__(self) -> None:
+        if self.value_heads % self.key_heads:
+            raise StartupError(
+                f"config.json has {self.value_heads} linear value heads, which {self.key_heads} key heads "
+                "cannot share evenly."
+            )
 
 
 @dataclass(frozen=True)
@@ -37,11 +56,12 @@ class Mixture:
     experts: int
     top_k: int
     renormalize: bool
+    shared: bool = False  # every token also takes one more, which has a gate of its own
 
 
 @dataclass(frozen=True)
 class Layer:
-    attention: Attention
+    mixer: Attention | GatedDelta
     feed_forward: Dense | Mixture
 
 

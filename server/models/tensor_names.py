@@ -1,7 +1,7 @@
 """Where a family's checkpoints keep each part of the model, and in what order."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -18,7 +18,12 @@ class Stored:
     # Applied to the joined weight, and to the joined bias. For a layer's matrix, it may only reorder rows.
     convert: Callable[[Tensor], Tensor] | None = None
     offset: float = 0.0  # added to a norm's weight, which then stays in float32
-    otherwise: str = ""  # the full name of one tensor that some checkpoints hold in place of the modules
+    otherwise: tuple[str, ...] = ()  # the full names of tensors that are held in place of the modules
+
+    def then(self, *modules: str) -> "Stored":
+        """With more rows under these."""
+        otherwise = self.otherwise and (*self.otherwise, *(f"{module}.weight" for module in modules))
+        return replace(self, modules=(*self.modules, *modules), otherwise=otherwise)
 
 
 @dataclass(frozen=True)

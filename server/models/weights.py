@@ -24,7 +24,9 @@ class Weights(Protocol):
     device: torch.device
     dtype: torch.dtype
 
-    def tensor(self, part: str, layer: int, shape: Shape, split: Split = None) -> Tensor: ...
+    def tensor(
+        self, part: str, layer: int, shape: Shape, split: Split = None, dtype: torch.dtype | None = None
+    ) -> Tensor: ...
 
     def matrix(self, part: str, layer: int, shape: Shape, split: Split = None) -> Matrix:
         """One that may be quantized."""

@@ -48,6 +48,9 @@ def sharded_logprobs(folder, count, **options):
         ("llama-biased", 2),
         ("gemma2", 2),  # norms after the sums
         ("qwen3-moe", 2),
+        ("qwen3.5", 2),
+        ("qwen3.5-moe", 2),
+        ("qwen3-next", 2),  # inputs stored by key head
         ("mixtral", 6),  # three ranks to a KV head
         ("glm4", 2),  # rotary pairs reordered, and gate and up in one tensor
         ("chatglm3", 2),
@@ -61,7 +64,7 @@ def test_shards_match_transformers(name, count):
     torch.testing.assert_close(sharded_logprobs(tiny(name).folder, count), expected, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("name", ["llama-biased", "mixtral"])
+@pytest.mark.parametrize("name", ["llama-biased", "mixtral", "qwen3-next"])
 @pytest.mark.parametrize("quantize", ["int8", "fp8"])
 def test_quantized_shards_lose_no_more_than_the_quantized_whole(name, quantize):
     folder, expected = tiny(name).folder, tiny(name).logprobs(PROMPT, ANSWER)

@@ -18,7 +18,7 @@ from tests.serving import serve
 from .test_whole_path import pool_of_nan  # noqa: F401
 
 WINDOWS = "gemma3-five-to-one"
-WITH_SNAPSHOTS = [WINDOWS]
+WITH_SNAPSHOTS = [WINDOWS, "qwen3.5", "qwen3.5-moe", "qwen3-next"]
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 FIELDS = {"stopping": {"ignore_eos": True}, "output": {"logprobs": True}}
 
@@ -81,7 +81,7 @@ def test_five_window_layers_in_six_hold_three_times_the_tokens(tmp_path, monkeyp
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("name", ["llama", WINDOWS])
+@pytest.mark.parametrize("name", ["llama", WINDOWS, "qwen3.5"])
 def test_a_nan_fails_its_own_request_alone(name, device, tmp_path):
     poison, weights = VOCABULARY - 1, load_file(tiny(name).folder / "model.safetensors")
     weights.setdefault("lm_head.weight", weights["model.embed_tokens.weight"].clone())

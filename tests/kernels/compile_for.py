@@ -6,7 +6,16 @@ import torch
 import triton
 from slotline.server.kernels import gpu
 from slotline.server.kernels.gpu import launch
-from slotline.server.kernels.interface import SAMPLING_WORDS, Experts, Heads, Norm, RowState, Scoring
+from slotline.server.kernels.interface import (
+    SAMPLING_WORDS,
+    DeltaRule,
+    Experts,
+    Heads,
+    Norm,
+    Routing,
+    RowState,
+    Scoring,
+)
 from slotline.server.kernels.quantized import FP8, Quantized
 from triton.backends.compiler import GPUTarget
 
@@ -48,6 +57,18 @@ def attend(heads, scoring, dtype=torch.bfloat16, causal=True, count=64, kv=None)
     gpu.attend(queries, cache, plan, scoring)
 
 
+def mix_experts(count, experts):
+    picks = gpu.route(empty(count, 128), Routing(127, 8, renormalize=True, shared=True))
+    gpu.mix_experts(empty(count, 2048), picks, experts, empty(count, 2048))
+
+
+def gated_delta(dtype):
+    floats, norm = empty(32, dtype=torch.float32), Norm(empty(128, dtype=dtype), 1e-6)
+    states = empty(2, 32, 128, 128, dtype=torch.float32), empty(2, 32, 3, 384, dtype=dtype)
+    rule = DeltaRule(16, empty(4, 8192, dtype=dtype), floats, floats, norm)
+    gpu.gated_delta(empty(64, 12352, dtype=dtype), *states, gpu.plan_states(ints(9), 4), rule)
+
+
 def launch_quantized(dtype, all_shapes):
     def matrix(*shape):
         return Quantized(empty(*shape, dtype=dtype), empty(*shape[:-1], dtype=torch.float32))
@@ -57,9 +78,9 @@ def launch_quantized(dtype, all_shapes):
         gpu.linear(empty(count, 4096), matrix(28672, 4096), norm=norm, activation="silu", gated=True)
         if all_shapes:
             gpu.linear(empty(count, 14336), matrix(4096, 14336), residual=empty(count, 4096))
-    experts = Experts(matrix(128, 1536, 2048), matrix(128, 2048, 768), 8, True, "silu")
+    experts = Experts(matrix(128, 1536, 2048), matrix(128, 2048, 768), "silu")
     for count in (1, 512, 8192) if all_shapes else ():
-        gpu.mix_experts(empty(count, 2048), empty(count, 128), experts, empty(count, 2048))
+        mix_experts(count, experts)
     if dtype == FP8:
         gpu.rotate_and_store(empty(2, 6144), empty(2, 9, 8, 128, dtype=FP8), ints(2), ints(2))
         attend(Heads(32, 8, 128), Scoring(0.1), count=8192 if all_shapes else 1, kv=FP8)
@@ -81,12 +102,15 @@ def launch_everything(all_shapes):
         empty(2, 6144), empty(2, 9, 8, 128), ints(2), ints(2), rotary, (head_norm, head_norm)
     )
     gpu.sample(empty(2, 32000), ints(2, SAMPLING_WORDS), rows)
-    experts = Experts(empty(128, 1536, 2048), empty(128, 2048, 768), 8, True, "silu")
-    for count in (1, 512, 8192) if all_shapes else (1,):
-        gpu.mix_experts(empty(count, 2048), empty(count, 128), experts, empty(count, 2048))
+    experts = Experts(empty(128, 1536, 2048), empty(128, 2048, 768), "silu")
+    for count in (1, 512, 8192) if all_shapes else (1, 2):
+        mix_experts(count, experts)
+    gated_delta(torch.bfloat16)
+    gpu.sigmoid_gate(empty(2, 4096), empty(2, 4096))
     attend(Heads(32, 8, 128), Scoring(0.1))
     attend(Heads(16, 8, 256), Scoring(0.1, softcap=50.0, window=4096))
     if all_shapes:
+        gated_delta(torch.float32)
         attend(Heads(32, 8, 128), Scoring(0.1), count=8192)
         attend(Heads(71, 1, 64), Scoring(0.1))
         attend(Heads(48, 1, 128), Scoring(0.1))

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from slotline.server.kernels import reference
-from slotline.server.kernels.interface import Experts, Norm, RowState
+from slotline.server.kernels.interface import Experts, Norm, Routing, RowState
 from slotline.server.kernels.quantized import FP8, Quantized
 
 from .conftest import Target, exact
@@ -124,7 +124,9 @@ def test_rotate_and_store(gpu, target, heads, kv_heads, size, pairs, normed):
     target.check(cache.flatten(0, 1), reference_cache.flatten(0, 1))
 
 
-@pytest.mark.parametrize(("count", "number", "top_k"), [(1, 6, 2), (37, 5, 3), (140, 3, 2), (9, 40, 4)])
+@pytest.mark.parametrize(
+    ("count", "number", "top_k"), [(1, 6, 2), (1, 6, 3), (37, 5, 3), (140, 3, 2), (9, 40, 4)]
+)
 def test_experts(gpu, target, count, number, top_k):
     hidden, width = 72, 40
     gate_up = target.random(number, 2 * width, hidden, scale=hidden**-0.5)
@@ -134,10 +136,18 @@ def test_experts(gpu, target, count, number, top_k):
         target.random(count, number),
         target.random(count, hidden, scale=0.1),
     )
-    renormalize = top_k == 2
-    wide = Experts(exact(gate_up), exact(down), top_k, renormalize, "silu")
-    expected = reference.mix_experts(exact(x), exact(router), wide, exact(residual))
-    # One row of NaN stands for a graph's padding.
-    padded = [torch.cat((t, torch.full_like(t[:1], torch.nan))) for t in (x, router, residual)]
-    actual = gpu.mix_experts(*padded[:2], Experts(gate_up, down, top_k, renormalize, "silu"), padded[2])
+    routing = Routing(number - top_k % 2, top_k, renormalize=top_k == 2, shared=top_k % 2 == 1)
+    wide = Experts(exact(gate_up), exact(down), "silu")
+    expected = reference.mix_experts(exact(x), reference.route(exact(router), routing), wide, exact(residual))
+    if count > 1:  # One row of NaN stands for a graph's padding.
+        x, router, residual = (
+            torch.cat((t, torch.full_like(t[:1], torch.nan))) for t in (x, router, residual)
+        )
+    actual = gpu.mix_experts(x, gpu.route(router, routing), Experts(gate_up, down, "silu"), residual)
     target.check(actual[:count], expected)
+
+
+def test_a_gate_may_be_a_part_of_a_wider_matrix(gpu, target):
+    x, gates = target.random(3, 75), target.random(3, 200)[:, 125:]
+    expected = reference.sigmoid_gate(exact(x), exact(gates))
+    target.check(gpu.sigmoid_gate(x, gates), expected)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from slotline.server.kernels import reference
-from slotline.server.kernels.interface import Experts, Heads
+from slotline.server.kernels.interface import Experts, Heads, Routing
 from slotline.server.kernels.quantized import FP8, Quantized
 
 from .conftest import TOLERANCE, exact
@@ -57,9 +57,13 @@ def test_linear(gpu, target, dtype, kind, count, depth):
 def test_experts(gpu, target, dtype, count, number, top_k):
     gate_up, down = matrix(target, dtype, number, 160, 72), matrix(target, dtype, number, 72, 80)
     x, router = uneven(target, count, 72), target.random(count, number)
-    wide = Experts(exact(gate_up), exact(down), top_k, True, "silu")
-    expected = reference.mix_experts(exact(x), exact(router), wide, torch.zeros(count, 72))
-    actual = gpu.mix_experts(x, router, Experts(gate_up, down, top_k, True, "silu"), torch.zeros_like(x))
+    wide, routing = Experts(exact(gate_up), exact(down), "silu"), Routing(number, top_k, renormalize=True)
+    expected = reference.mix_experts(
+        exact(x), reference.route(exact(router), routing), wide, torch.zeros(count, 72)
+    )
+    actual = gpu.mix_experts(
+        x, gpu.route(router, routing), Experts(gate_up, down, "silu"), torch.zeros_like(x)
+    )
     if dtype == torch.int8:
         target.check(actual, expected)
     else:

@@ -51,7 +51,7 @@ def test_random_weights_are_small_with_unit_norms():
 )
 def test_a_mistake_would_fail_even_in_bfloat16(name, mistake):
     model, checkpoint = tiny(name), Checkpoint.open(str(tiny(name).folder))
-    layers = tuple(replace(layer, attention=mistake(layer.attention)) for layer in checkpoint.spec.layers)
+    layers = tuple(replace(layer, mixer=mistake(layer.mixer)) for layer in checkpoint.spec.layers)
     wrong = load(replace(checkpoint, spec=replace(checkpoint.spec, layers=layers)))
     exact = model.logprobs(PROMPT, ANSWER)
     rounding = (model.cast(torch.bfloat16).logprobs(PROMPT, ANSWER) - exact).abs().mean()

@@ -44,7 +44,7 @@ def test_yarn_multiplies_its_magnitude_by_attn_factor(tmp_path):
     """transformers does not read the key, so it is told the product: (1 + 0.1 ln 4) * 0.8782 is 1."""
     scaling = YARN | {"factor": 4.0}
     ours = with_rotary(tmp_path / "ours", rope_scaling=scaling | {"attn_factor": 0.8782})
-    magnitude = Checkpoint.open(str(ours)).spec.layers[0].attention.rotary.frequencies(1)[1]
+    magnitude = Checkpoint.open(str(ours)).spec.layers[0].mixer.rotary.frequencies(1)[1]
     assert magnitude == pytest.approx(1, abs=1e-4)
     theirs = with_rotary(tmp_path / "theirs", rope_scaling=scaling | {"attention_factor": magnitude})
     assert_matches(load(ours), oracle(theirs))
@@ -129,7 +129,7 @@ def test_bad_scaling_is_refused(scaling, message, tmp_path):
 @pytest.mark.parametrize("name", ["qwen3", "gpt-neox", "gemma3", "gemma3-multimodal"])
 def test_scaling_added_to_saved_parameters_keeps_them(name, key, tmp_path):
     def rotary(folder):
-        return Checkpoint.open(str(folder)).spec.layers[-1].attention.rotary
+        return Checkpoint.open(str(folder)).spec.layers[-1].mixer.rotary
 
     file = edited_copy(tiny(name).folder, tmp_path) / "config.json"
     config = json.loads(file.read_text())

@@ -14,7 +14,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, PreTrainedModel
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSeq2SeqLM,
+    PreTrainedModel,
+)
 
 from . import repacked
 
@@ -44,6 +50,23 @@ _VISION = {
     "image_size": 8,
     "patch_size": 4,
 }
+_HYBRID = LLAMA | {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 24,
+    "linear_value_head_dim": 40,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 500.0, "partial_rotary_factor": 0.3},
+}
+_MROPE = {"rope_parameters": _HYBRID["rope_parameters"] | {"mrope_section": [4, 4, 4]}}
+_SHARED_EXPERT = {
+    "moe_intermediate_size": 72,
+    "shared_expert_intermediate_size": 72,
+    "num_experts": 7,
+    "num_experts_per_tok": 3,
+}
+_QWEN_VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 240}
 _T5 = _TOKENS | {
     "d_model": 240,
     "d_ff": 328,
@@ -72,6 +95,17 @@ _RECIPES = {
         LLAMA
         | {"num_hidden_layers": 3, "mlp_only_layers": [1], "moe_intermediate_size": 72}
         | {"num_experts": 7, "num_experts_per_tok": 3, "norm_topk_prob": False},
+    ),
+    "qwen3.5": ("qwen3_5_text", _HYBRID | _MROPE),
+    "qwen3.5-moe": ("qwen3_5_moe_text", _HYBRID | _MROPE | _SHARED_EXPERT),
+    "qwen3.5-multimodal": ("qwen3_5", {"text_config": _HYBRID | _MROPE, "vision_config": _QWEN_VISION}),
+    "qwen3.5-moe-multimodal": (
+        "qwen3_5_moe",
+        {"text_config": _HYBRID | _MROPE | _SHARED_EXPERT, "vision_config": _QWEN_VISION},
+    ),
+    "qwen3-next": (
+        "qwen3_next",
+        _HYBRID | _SHARED_EXPERT | {"mlp_only_layers": [1], "norm_topk_prob": False},
     ),
     "gemma": ("gemma", LLAMA),
     "gemma2": ("gemma2", _GEMMA2 | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 6.0}),
@@ -172,6 +206,8 @@ def random_model(model_type, settings):
     """Every matrix keeps its input's scale, so that each part of the model moves the logits."""
     config = AutoConfig.for_model(model_type, **copy.deepcopy(settings))
     kind = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+    if "vision_config" in settings:
+        kind = AutoModelForImageTextToText
     model = kind.from_config(config, attn_implementation="eager", experts_implementation="eager").eval()
     if settings.get("tie_word_embeddings") is False:  # T5's class ties them regardless
         model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
@@ -181,8 +217,11 @@ def random_model(model_type, settings):
         values = torch.randn(parameter.shape, generator=generator)
         if name.endswith(".bias"):
             values *= 0.3
+        elif name.endswith(".A_log"):
+            values = 0.5 * values - 6  # a slow decay, so that a lost or reused state shows to the end
         elif parameter.ndim == 1:
-            values = 0.3 * values + (0 if model_type.startswith("gemma") else 1)
+            less_one = model_type.startswith(("gemma", "qwen3_5", "qwen3_next")) and "linear_attn" not in name
+            values = 0.3 * values + (0 if less_one else 1)
         elif "relative_attention_bias" not in name:
             values *= _gain(model_type, name) / parameter.shape[-1] ** 0.5
         parameter.copy_(values.bfloat16())  # so that loading in bfloat16 rounds nothing

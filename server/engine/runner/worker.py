@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.interface import POSITIONS, ROPE_POSITIONS, SLOTS, Heads, Ints, Kernels, Spans
-from ...models.interface import Batch, EncoderDecoder, KVCache, Model
+from ...models.interface import Batch, EncoderDecoder, KVCache, Model, States
 from ...models.memory import KeysAndValues
 from ..cache.pools import PoolSizes
 from .batch import HostBatch
@@ -110,17 +110,19 @@ class Worker:
         return self.add_program(function, len(self.hidden), lambda size: self._offsets(plans, size)[-1])
 
     def _offsets(self, plans: list[_Attention], size: int) -> list[int]:
-        """Where an upload's parts end: the inputs, then each plan. The kernels need multiples of four."""
+        """Where an upload's parts end: the inputs, each attention, then the states. All are aligned."""
         ends = [(SLOTS + self._memory.tables) * size]
         ends[0] += -ends[0] % 4
         for plan in plans:
             ends.append(ends[-1] + self.kernels.packed_spans_limit(plan.heads, size))
-        return ends
+        return [*ends, ends[-1] + self.kernels.packed_states_limit(size) * self._memory.has_states]
 
     def _upload(self, program: Program, batch: HostBatch, plans: list[_Attention]) -> Program:
         height, count = batch.inputs.shape
         size = program.size_for(count)
         parts = [self.kernels.pack_spans(self._spans(batch.spans, p.keys), p.heads, size) for p in plans]
+        if self._memory.has_states:
+            parts.append(self.kernels.pack_states(batch.spans.counts, batch.states, size))
         starts = self._offsets(plans, size)
         words: Ints = np.zeros(starts[len(parts) - 1] + len(parts[-1]), np.int32)
         padded = words[: height * size].reshape(height, size)
@@ -160,10 +162,16 @@ class Worker:
     def _run_decoder(self, words: Tensor, size: int) -> None:
         inputs, tokens, made = self._unpack(words, size, self._decoder_plans)
         plans, slots = dict(zip(self._decoder_plans, made, strict=True)), inputs[SLOTS:].unbind()
+        states = None
+        if self._memory.has_states:
+            states = self.kernels.plan_states(
+                words[self._offsets(self._decoder_plans, size)[-2] :], self.rows.count
+            )
         memory = [
             KVCache(tensors[0], slots[self._memory.table_of(layer)], plans[self._attentions[layer]])
-            for layer, tensors in zip(self._memory.layers, self.tensors, strict=True)
             if isinstance(layer, KeysAndValues)
+            else States(tensors[0], tensors[1], states)
+            for layer, tensors in zip(self._memory.layers, self.tensors, strict=True)
         ]
         cross = plans.get(_Attention(_Keys.ENCODED, self._decoder_plans[0].heads))
         batch = Batch(tokens, inputs[POSITIONS], inputs[ROPE_POSITIONS], memory, cross, self.between_layers)

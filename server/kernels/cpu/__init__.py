@@ -3,21 +3,39 @@
 A small model's step is a few hundred tiny operations, and through torch their overhead is a third of it.
 """
 
-from ..reference import feed, mix_experts, pack_spans, packed_spans_limit, sample
+from ..reference import (
+    feed,
+    mix_experts,
+    pack_spans,
+    pack_states,
+    packed_spans_limit,
+    packed_states_limit,
+    plan_states,
+    route,
+    sample,
+    sigmoid_gate,
+)
 from .attention import attend, plan_attention
+from .gated_delta import gated_delta
 from .gemm import linear, prepare
 from .layers import norm, rotate_and_store
 
 __all__ = [
     "attend",
     "feed",
+    "gated_delta",
     "linear",
     "mix_experts",
     "norm",
     "pack_spans",
+    "pack_states",
     "packed_spans_limit",
+    "packed_states_limit",
     "plan_attention",
+    "plan_states",
     "prepare",
     "rotate_and_store",
+    "route",
     "sample",
+    "sigmoid_gate",
 ]

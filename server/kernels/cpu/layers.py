@@ -30,6 +30,7 @@ def rotate_and_store(
     if (native := library(cache.dtype)) is None:
         return reference.rotate_and_store(qkv, cache, positions, slots, rotary, head_norms)
     (tokens, width), (_, pool, kv_heads, size) = qkv.shape, cache.shape
+    qkv = qkv.contiguous()
     heads = width // size - 2 * kv_heads
     queries = qkv.new_empty(tokens, heads, size)
     query_gain, key_gain = (None, None) if head_norms is None else (norm.weight for norm in head_norms)

@@ -42,6 +42,7 @@ class Library:
         self.norm = function("norm", 4, 5, 1)
         self.rotate_and_store = function("rotate_and_store", 8, 8, 1)
         self.attend = function("attend", 8, 10, 2)
+        self.gated_delta = function("gated_delta", 9, 7, 1)
 
 
 @cache

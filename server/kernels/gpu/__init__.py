@@ -1,24 +1,33 @@
 """The kernels in Triton. They read every length from device memory, so that a CUDA graph can replay them."""
 
+from .activation import sigmoid_gate
 from .attention import attend, plan_attention
 from .attention_work import pack_spans, packed_spans_limit
+from .gated_delta import gated_delta, pack_states, packed_states_limit, plan_states
 from .inputs import feed
 from .linear import linear, prepare
 from .moe import mix_experts
 from .normalization import norm
 from .rope import rotate_and_store
+from .routing import route
 from .sampling import sample
 
 __all__ = [
     "attend",
     "feed",
+    "gated_delta",
     "linear",
     "mix_experts",
     "norm",
     "pack_spans",
+    "pack_states",
     "packed_spans_limit",
+    "packed_states_limit",
     "plan_attention",
+    "plan_states",
     "prepare",
     "rotate_and_store",
+    "route",
     "sample",
+    "sigmoid_gate",
 ]

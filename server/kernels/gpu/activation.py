@@ -18,6 +18,24 @@ def activate_rows(x: Tensor, activation: Activation, gated: bool) -> Tensor:
     return out
 
 
+def sigmoid_gate(x: Tensor, gates: Tensor) -> Tensor:
+    grid = (triton.cdiv(x.shape[1], _BLOCK), len(x))
+    run(_sigmoid_gate, grid, x, gates, WIDTH=x.shape[1], STRIDE=gates.stride(0), BLOCK=_BLOCK)
+    return x
+
+
+@triton.jit
+def _sigmoid_gate(
+    x, gates, WIDTH: tl.constexpr, STRIDE: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr
+):
+    let_next_start(PDL)
+    token, columns = tl.program_id(1).to(tl.int64), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    x, inside = x + token * WIDTH + columns, columns < WIDTH
+    wait(PDL)
+    gate = tl.sigmoid(tl.load(gates + token * STRIDE + columns, inside, 0).to(tl.float32))
+    tl.store(x, tl.load(x, inside, 0).to(tl.float32) * gate, inside)
+
+
 @triton.jit
 def activate(x, ACTIVATION: tl.constexpr):
     if ACTIVATION == "silu":

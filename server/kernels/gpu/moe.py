@@ -1,15 +1,14 @@
-"""A mixture of experts with no sort and no host round trip.
+"""A mixture of experts (MoE) with no sort and no host round trip.
 
-A **pick** is one of a token's top_k choices. Routing appends each pick to its expert's list; a product's
-program then finds its expert, and its piece of that list, from the lists' lengths.
+A **pick** is one of a token's experts. Each expert lists its picks; a GEMM's program then finds its expert,
+and its piece of that list, from the lists' lengths. One token needs no lists, and takes two GEMVs.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..interface import Experts
+from ..interface import Activation, Experts, Picks
 from ..quantized import Quantized
 from . import launch
 from .gemm import UNSCALED, Tiles, finish, multiply, rescale, weight_rows
@@ -19,15 +18,16 @@ from .quantized import operands
 _SUM_BLOCK = 512
 
 
-def mix_experts(x: Tensor, router_logits: Tensor, experts: Experts, residual: Tensor) -> Tensor:
-    count, hidden = x.shape
-    expert_count, top_k = router_logits.shape[1], experts.top_k
-    lengths = x.new_zeros(expert_count, dtype=torch.int32)
-    lists = lengths.new_empty(expert_count, count)
-    shares = x.new_empty(count * top_k, dtype=torch.float32)
+def mix_experts(x: Tensor, picks: Picks, experts: Experts, residual: Tensor) -> Tensor:
+    (count, hidden), top_k = x.shape, picks.ids.shape[1]
+    if count == 1 and isinstance(experts.gate_up, Tensor) and isinstance(experts.down, Tensor):
+        return _mix_for_one(x, picks, experts.gate_up, experts.down, experts.activation, residual)
+    expert_count = len(experts.down.values if isinstance(experts.down, Quantized) else experts.down)
+    lengths, lists = picks.ids.new_empty(expert_count), picks.ids.new_empty(expert_count, count)
+    block = 256 if count * top_k <= 512 else 4096
     run(
-        _route, (count,), router_logits, lengths, lists, shares, count,
-        EXPERTS=expert_count, TOP_K=top_k, RENORMALIZE=experts.renormalize, num_warps=1,
+        _list_picks, (expert_count,), picks.ids, lengths, lists, count, TOP_K=top_k, BLOCK=block,
+        num_warps=max(1, block // 512),
     )  # fmt: skip
 
     tiles = _choose_tiles(count * top_k / expert_count, x.element_size())
@@ -47,7 +47,7 @@ def mix_experts(x: Tensor, router_logits: Tensor, experts: Experts, residual: Te
             num_warps=tiles.warps, num_stages=tiles.stages,
         )  # fmt: skip
     grid = (count, triton.cdiv(hidden, _SUM_BLOCK))
-    run(_add_picks, grid, y, shares, residual, TOP_K=top_k, WIDTH=hidden, BLOCK=_SUM_BLOCK)
+    run(_add_picks, grid, y, picks.weights, residual, TOP_K=top_k, WIDTH=hidden, BLOCK=_SUM_BLOCK)
     return residual
 
 
@@ -61,28 +61,88 @@ def _choose_tiles(picks_per_expert: float, itemsize: int) -> Tiles:
     return Tiles(64 if picks_per_expert <= 64 else 128, 256, 64, warps=8, stages=4)
 
 
-@triton.jit(do_not_specialize=["count"])
-def _route(
-    router_logits, lengths, lists, shares, count,
-    EXPERTS: tl.constexpr, TOP_K: tl.constexpr, RENORMALIZE: tl.constexpr, PDL: tl.constexpr,
+def _mix_for_one(
+    x: Tensor, picks: Picks, gate_up: Tensor, down: Tensor, activation: Activation, residual: Tensor
+) -> Tensor:
+    top_k, (_, hidden, width) = picks.ids.shape[1], down.shape
+    inner, (up_tiles, down_tiles) = x.new_empty(top_k, width), _choose_gemv_tiles(hidden, width)
+    run(
+        _up_gemv, (triton.cdiv(2 * width, up_tiles.rows), top_k), x, gate_up, picks.ids, inner, WIDTH=width,
+        DEPTH=hidden, ROWS=up_tiles.rows, BLOCK=up_tiles.depth, ACTIVATION=activation,
+        num_warps=up_tiles.warps,
+    )  # fmt: skip
+    run(
+        _down_gemv, (triton.cdiv(hidden, down_tiles.rows),), inner, down, *picks, residual, TOP_K=top_k,
+        WIDTH=hidden, DEPTH=width, ROWS=down_tiles.rows, BLOCK=down_tiles.depth, num_warps=down_tiles.warps,
+    )  # fmt: skip
+    return residual
+
+
+def _choose_gemv_tiles(hidden: int, width: int) -> tuple[Tiles, Tiles]:
+    up, down = (min(most, triton.next_power_of_2(depth)) for most, depth in ((2048, hidden), (1024, width)))
+    return Tiles(1, 4, up, warps=4, stages=1), Tiles(1, 4, down, warps=4, stages=1)
+
+
+@triton.jit
+def _up_gemv(
+    x, weight, ids, out, WIDTH: tl.constexpr, DEPTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    ACTIVATION: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     let_next_start(PDL)
-    token, experts = tl.program_id(0), tl.arange(0, triton.next_power_of_2(EXPERTS))
+    block, pick, steps = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK)[None, :]
     wait(PDL)
-    logits = tl.load(router_logits + token * EXPERTS + experts, experts < EXPERTS, -float("inf")).to(
-        tl.float32
+    rows = tl.load(ids + pick).to(tl.int64) * (2 * WIDTH) + weight_rows(block, WIDTH, ROWS, True)
+    products = tl.zeros((ROWS, BLOCK), tl.float32)
+    for start in tl.static_range(0, DEPTH, BLOCK):
+        inside = steps < DEPTH - start
+        w = tl.load(weight + rows[:, None] * DEPTH + start + steps, inside, 0, eviction_policy="evict_first")
+        products += w.to(tl.float32) * tl.load(x + start + steps, inside, 0).to(tl.float32)
+    only = tl.arange(0, 1)
+    finish(
+        tl.sum(products, 1)[None, :],
+        out + pick * WIDTH + only,
+        only == 0,
+        block,
+        WIDTH,
+        ACTIVATION,
+        True,
+        False,
     )
-    odds = tl.exp(logits - tl.max(logits))
-    # Padding may be NaN. It must still pick TOP_K different experts that exist.
-    left = tl.where(experts < EXPERTS, tl.where(odds >= 0, odds, 0), -1)
-    rank = tl.full(experts.shape, -1, tl.int32)
-    for nth in tl.static_range(TOP_K):
-        best = experts == tl.argmax(left, 0)
-        rank, left = tl.where(best, nth, rank), tl.where(best, -1, left)
-    chosen, pick = rank >= 0, token * TOP_K + rank
-    tl.store(shares + pick, odds / tl.sum(tl.where(chosen, odds, 0) if RENORMALIZE else odds), chosen)
-    place = tl.atomic_add(lengths + experts, 1, chosen, sem="relaxed")
-    tl.store(lists + experts * count + place, pick, chosen)
+
+
+@triton.jit
+def _down_gemv(
+    inner, weight, ids, shares, residual, TOP_K: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """Sums over the picks as it does over the columns."""
+    let_next_start(PDL)
+    block, steps = tl.program_id(0), tl.arange(0, BLOCK)[None, :]
+    weight += weight_rows(block, WIDTH, ROWS, False)[:, None] * DEPTH + steps
+    wait(PDL)
+    products = tl.zeros((ROWS, BLOCK), tl.float32)
+    for start in range(0, DEPTH, BLOCK):
+        inside = steps < DEPTH - start
+        for pick in tl.static_range(TOP_K):
+            own = weight + tl.load(ids + pick).to(tl.int64) * (WIDTH * DEPTH) + start
+            values = tl.load(inner + pick * DEPTH + start + steps, inside, 0).to(tl.float32)
+            w = tl.load(own, inside, 0, eviction_policy="evict_first")
+            products += w.to(tl.float32) * (values * tl.load(shares + pick))
+    only = tl.arange(0, 1)
+    finish(tl.sum(products, 1)[None, :], residual + only, only == 0, block, WIDTH, None, False, True)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _list_picks(ids, lengths, lists, count, TOP_K: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):
+    let_next_start(PDL)
+    expert, length = tl.program_id(0), 0
+    wait(PDL)
+    for start in range(0, count * TOP_K, BLOCK):
+        picks = start + tl.arange(0, BLOCK)
+        own = (tl.load(ids + picks, picks < count * TOP_K, -1) == expert).to(tl.int32)
+        tl.store(lists + expert * count + length + tl.cumsum(own, 0) - 1, picks, own > 0)
+        length += tl.sum(own)
+    tl.store(lengths + expert, length)
 
 
 @triton.jit(do_not_specialize=["count"])

@@ -24,7 +24,7 @@ def rotate_and_store(
         _rotate_and_store, (len(qkv), 3), qkv, queries if heads else None, cache[0], cache[1],
         positions, slots, rotary, query_gain, key_gain, 0.0 if head_norms is None else head_norms[0].eps,
         HEADS=heads, KV_HEADS=kv_heads, SIZE=size, PAIRS=0 if rotary is None else rotary.shape[1] // 2,
-        FEW=len(qkv) <= 32, num_warps=8 if heads * size > 4096 else 4,
+        STRIDE=qkv.stride(0), FEW=len(qkv) <= 32, num_warps=8 if heads * size > 4096 else 4,
     )  # fmt: skip
     return queries
 
@@ -33,7 +33,7 @@ def rotate_and_store(
 def _rotate_and_store(
     qkv, queries, keys, values, positions, slots, rotary, query_gain, key_gain, eps,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAIRS: tl.constexpr,
-    FEW: tl.constexpr, PDL: tl.constexpr,
+    STRIDE: tl.constexpr, FEW: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """One program each for a token's queries, keys and values."""
     if not FEW:
@@ -42,7 +42,7 @@ def _rotate_and_store(
     slot = tl.load(slots + token).to(tl.int64)
     if rotary is not None:
         rotary += tl.load(positions + token).to(tl.int64) * (2 * PAIRS)
-    qkv += token * ((HEADS + 2 * KV_HEADS) * SIZE)
+    qkv += token * STRIDE
     wait(PDL)
     if FEW:  # any earlier, attention's few programs would all go where the product before us left room
         let_next_start(PDL)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..interface import POSITIONS, ROWS, SLOTS, TOKENS, Activation, Experts, Norm, RowState
+from ..interface import POSITIONS, ROWS, SLOTS, TOKENS, Activation, Experts, Norm, Picks, Routing, RowState
 from ..quantized import Matrix
 from .gemm import Packed, product
 
@@ -74,15 +74,25 @@ def linear(
     return _ACTIVATIONS[activation](gate).mul_(up)
 
 
-def mix_experts(x: Tensor, router_logits: Tensor, experts: Experts, residual: Tensor) -> Tensor:
-    # A stable sort, so that of two equally likely experts the first wins, as it does in the kernel.
-    ranked = router_logits.float().softmax(-1).sort(dim=-1, descending=True, stable=True)
-    weights, chosen = ranked.values[:, : experts.top_k], ranked.indices[:, : experts.top_k]
-    if experts.renormalize:
+def sigmoid_gate(x: Tensor, gates: Tensor) -> Tensor:
+    return x.mul_(gates.float().sigmoid())
+
+
+def route(logits: Tensor, routing: Routing) -> Picks:
+    ranked = logits[:, : routing.experts].float().softmax(-1).sort(dim=-1, descending=True, stable=True)
+    weights, ids = ranked.values[:, : routing.top_k], ranked.indices[:, : routing.top_k]
+    if routing.renormalize:
         weights = weights / weights.sum(-1, keepdim=True)
+    if routing.shared:
+        ids = F.pad(ids, (0, 1), value=routing.experts)
+        weights = torch.cat((weights, logits[:, routing.experts, None].float().sigmoid()), dim=1)
+    return Picks(ids.int(), weights)
+
+
+def mix_experts(x: Tensor, picks: Picks, experts: Experts, residual: Tensor) -> Tensor:
     mixed = residual.to(torch.float32, copy=True)
-    for expert in chosen.flatten().unique().tolist():
-        tokens, rank = torch.where(chosen == expert)
+    for expert in picks.ids.flatten().unique().tolist():
+        tokens, rank = torch.where(picks.ids == expert)
         inner = linear(x[tokens], experts.gate_up[expert], activation=experts.activation, gated=True)
-        mixed.index_add_(0, tokens, linear(inner, experts.down[expert]) * weights[tokens, rank, None])
+        mixed.index_add_(0, tokens, linear(inner, experts.down[expert]) * picks.weights[tokens, rank, None])
     return residual.copy_(mixed)

@@ -16,8 +16,7 @@ def rotate_and_store(
     head_norms: tuple[Norm, Norm] | None = None,
 ) -> Tensor:
     _, _, kv_heads, size = cache.shape
-    tokens, width = qkv.shape
-    heads = width // size - 2 * kv_heads
+    tokens, heads, width = len(qkv), qkv.shape[1] // size - 2 * kv_heads, qkv.stride(0)
     # qkv is [T, H + 2G, D], and changes in place. as_strided takes a part of it in one call, not three.
     queries = qkv.as_strided((tokens, heads, size), (width, size, 1))
     stored = qkv.as_strided(

@@ -30,10 +30,9 @@ class AttentionBlock:
         cls, spec: Attention, heads: Heads, weights: Weights, layer: int, norm: Norm, tables: RopeTables
     ) -> "AttentionBlock":
         (query, kv, size), hidden = heads, len(norm.weight)
-        rows = [(query, size), (kv, size), (kv, size)]
-        qkv = weights.linear(
-            "qkv", layer, ((query + 2 * kv) * size, hidden), rows, bias=spec.qkv_bias, norm=norm
-        )
+        rows = [(query, size), (kv, size), (kv, size), *[(query, size)] * spec.gated]
+        width = size * sum(count for count, _ in rows)
+        qkv = weights.linear("qkv", layer, (width, hidden), rows, bias=spec.qkv_bias, norm=norm)
         head_norms = None
         if spec.head_norms:
             head_norms = (
@@ -47,7 +46,7 @@ class AttentionBlock:
             window=spec.window,
         )
         own_heads = Heads(weights.share(query), weights.share(kv), size)
-        return cls(
+        return (GatedAttentionBlock if spec.gated else cls)(
             weights.kernels,
             layer,
             KeysAndValues(own_heads, spec.window if spec.window < tables.context_length else 0),
@@ -59,11 +58,23 @@ class AttentionBlock:
         )
 
     def read(self, x: Tensor, batch: Batch) -> Tensor:
+        return self._attend(self.qkv(x), batch)
+
+    def _attend(self, qkv: Tensor, batch: Batch) -> Tensor:
         cache, slots, plan = batch.memory[self.layer]
         queries = self.kernels.rotate_and_store(
-            self.qkv(x), cache, batch.rope_positions, slots, self.rope, self.head_norms
+            qkv, cache, batch.rope_positions, slots, self.rope, self.head_norms
         )
         return self.kernels.attend(queries, cache, plan, self.scoring)
+
+
+class GatedAttentionBlock(AttentionBlock):
+    """Its projection ends with a gate for each value of the result."""
+
+    def read(self, x: Tensor, batch: Batch) -> Tensor:
+        query, kv, size = self.memory.heads
+        qkv, gates = self.qkv(x).split([(query + 2 * kv) * size, query * size], dim=1)
+        return self.kernels.sigmoid_gate(self._attend(qkv, batch), gates)
 
 
 def _alibi_slopes(heads: int) -> Tensor:

@@ -24,7 +24,10 @@ from . import (
     qwen,
     qwen2,
     qwen3,
+    qwen3_5,
+    qwen3_5_moe,
     qwen3_moe,
+    qwen3_next,
     starcoder2,
     t5,
 )
@@ -63,7 +66,12 @@ FAMILIES: dict[str, Family] = {
     "qwen": qwen,
     "qwen2": qwen2,
     "qwen3": qwen3,
+    "qwen3_5": qwen3_5,
+    "qwen3_5_moe": qwen3_5_moe,
+    "qwen3_5_moe_text": qwen3_5_moe,
+    "qwen3_5_text": qwen3_5,
     "qwen3_moe": qwen3_moe,
+    "qwen3_next": qwen3_next,
     "starcoder2": starcoder2,
     "t5": t5,
 }

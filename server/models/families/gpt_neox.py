@@ -38,6 +38,6 @@ def tensor_names(config: Any) -> TensorNames:
         "up": "layers.{}.mlp.dense_h_to_4h",
         "down": "layers.{}.mlp.dense_4h_to_h",
         "final_norm": "final_layer_norm",
-        "head": Stored(("embed_out",), otherwise="lm_head.weight"),
+        "head": Stored(("embed_out",), otherwise=("lm_head.weight",)),
     }
     return TensorNames(parts, r"gpt_neox\.")

@@ -60,13 +60,12 @@ def dense(config: Any, bias: bool = False) -> Dense:
 def outline(config: Any, layers: Iterable[Layer]) -> DecoderSpec:
     """The spec of a model whose config has Llama's keys."""
     layers = tuple(layers)
+    attentions = [layer.mixer for layer in layers if isinstance(layer.mixer, Attention)]
     return DecoderSpec(
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
         heads=heads(config),
-        context_length=max(
-            layer.attention.rotary.context_length for layer in layers if layer.attention.rotary
-        ),
+        context_length=max(attention.rotary.context_length for attention in attentions if attention.rotary),
         norm_eps=config.rms_norm_eps,
         tied_head=config.tie_word_embeddings,
         layers=layers,

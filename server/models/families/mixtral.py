@@ -24,13 +24,13 @@ def spec(config: Any) -> DecoderSpec:
 def tensor_names(config: Any) -> TensorNames:
     experts = [f"layers.{{}}.block_sparse_moe.experts.{i}" for i in range(config.num_local_experts)]
     parts = {
-        "router": Stored(("layers.{}.block_sparse_moe.gate",), otherwise="layers.{}.mlp.gate.weight"),
+        "router": Stored(("layers.{}.block_sparse_moe.gate",), otherwise=("layers.{}.mlp.gate.weight",)),
         "experts_up": Stored(
             tuple(f"{expert}.{half}" for expert in experts for half in ("w1", "w3")),
-            otherwise="layers.{}.mlp.experts.gate_up_proj",
+            otherwise=("layers.{}.mlp.experts.gate_up_proj",),
         ),
         "experts_down": Stored(
-            tuple(f"{expert}.w2" for expert in experts), otherwise="layers.{}.mlp.experts.down_proj"
+            tuple(f"{expert}.w2" for expert in experts), otherwise=("layers.{}.mlp.experts.down_proj",)
         ),
     }
     return TensorNames(llama.PARTS | parts, llama.PREFIX)

@@ -17,23 +17,35 @@ def spec(config: Any) -> DecoderSpec:
         renormalize=config.norm_topk_prob,
     )
     dense = qwen3.spec(config)
-    layers = list(dense.layers)
-    for i in range(config.decoder_sparse_step - 1, len(layers), config.decoder_sparse_step):
-        if mixture.experts and i not in config.mlp_only_layers:
-            layers[i] = replace(layers[i], feed_forward=mixture)
-    return replace(dense, layers=tuple(layers))
+    layers = zip(dense.layers, has_experts(config), strict=True)
+    return replace(
+        dense,
+        layers=tuple(replace(layer, feed_forward=mixture) if sparse else layer for layer, sparse in layers),
+    )
 
 
 def tensor_names(config: Any) -> TensorNames:
+    return TensorNames({**llama.PARTS, **qwen3.HEAD_NORMS, **expert_parts(config)}, llama.PREFIX)
+
+
+def has_experts(config: Any) -> list[bool]:
+    return [
+        config.num_experts > 0
+        and (i + 1) % config.decoder_sparse_step == 0
+        and i not in config.mlp_only_layers
+        for i in range(config.num_hidden_layers)
+    ]
+
+
+def expert_parts(config: Any) -> dict[str, Stored]:
     experts = [f"layers.{{}}.mlp.experts.{i}" for i in range(config.num_experts)]
-    parts: dict[str, str | Stored] = {
-        "router": "layers.{}.mlp.gate",
+    return {
+        "router": Stored(("layers.{}.mlp.gate",)),
         "experts_up": Stored(
             tuple(f"{expert}.{half}" for expert in experts for half in ("gate_proj", "up_proj")),
-            otherwise="layers.{}.mlp.experts.gate_up_proj",
+            otherwise=("layers.{}.mlp.experts.gate_up_proj",),
         ),
         "experts_down": Stored(
-            tuple(f"{expert}.down_proj" for expert in experts), otherwise="layers.{}.mlp.experts.down_proj"
+            tuple(f"{expert}.down_proj" for expert in experts), otherwise=("layers.{}.mlp.experts.down_proj",)
         ),
     }
-    return TensorNames(llama.PARTS | qwen3.HEAD_NORMS | parts, llama.PREFIX)

@@ -36,7 +36,7 @@ def spec(config: Any) -> EncoderDecoderSpec:
 def tensor_names(config: Any) -> TensorNames:
     cross = "decoder.block.{}.layer.1"
     parts: dict[str, str | Stored] = {
-        "embedding": Stored(("shared",), otherwise="decoder.embed_tokens.weight"),
+        "embedding": Stored(("shared",), otherwise=("decoder.embed_tokens.weight",)),
         **_stack("encoder", feed_forward=1, gated=config.is_gated_act),
         **_stack("decoder", feed_forward=2, gated=config.is_gated_act),
         "cross.norm": f"{cross}.layer_norm",

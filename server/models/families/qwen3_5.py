@@ -1,0 +1,62 @@
+"""Qwen3.5 and Qwen3.6, alone or out of a multimodal checkpoint: Gated DeltaNet, with some gated attention."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..spec import Attention, DecoderSpec, Dense, GatedDelta, Layer, Mixture, require
+from ..tensor_names import Stored, TensorNames
+from . import gemma, llama, qwen3
+
+DELTA = "layers.{}.linear_attn"
+PREFIX = r"(model\.|language_model\.)+"
+UNUSED = r"(^|\.)(visual|mtp)\."
+
+
+def spec(config: Any) -> DecoderSpec:
+    return outline(config, [llama.dense(config)] * config.num_hidden_layers)
+
+
+def tensor_names(config: Any) -> TensorNames:
+    return TensorNames(parts(config), PREFIX, UNUSED)
+
+
+def outline(config: Any, feed_forwards: Sequence[Dense | Mixture]) -> DecoderSpec:
+    require(config, hidden_act="silu", attn_output_gate=True)
+    bias = config.attention_bias
+    mixers: dict[str, Attention | GatedDelta] = {
+        # Text has the same position on all three of mrope's axes, which makes it plain RoPE.
+        "full_attention": Attention(
+            llama.rotary(config), head_norms=True, gated=True, qkv_bias=bias, out_bias=bias
+        ),
+        "linear_attention": GatedDelta(
+            config.linear_num_key_heads,
+            config.linear_num_value_heads,
+            config.linear_key_head_dim,
+            config.linear_value_head_dim,
+            config.linear_conv_kernel_dim,
+        ),
+    }
+    return llama.outline(config, map(Layer, [mixers[kind] for kind in config.layer_types], feed_forwards))
+
+
+def parts(config: Any) -> dict[str, str | Stored]:
+    heads = llama.heads(config)
+
+    def gates_last(rows: Tensor) -> Tensor:
+        """Each query head is stored with its gate."""
+        end = 2 * heads.query * heads.size
+        queries, gates = rows[:end].unflatten(0, (heads.query, 2, -1)).unbind(1)
+        return torch.cat((queries.flatten(0, 1), rows[end:], gates.flatten(0, 1)))
+
+    return gemma.with_offset_norms(llama.PARTS | qwen3.HEAD_NORMS) | {
+        "qkv": Stored(llama.QKV.modules, convert=gates_last),
+        "delta_in": Stored(tuple(f"{DELTA}.in_proj_{name}" for name in ("qkv", "z", "b", "a"))),
+        "delta_convolution": f"{DELTA}.conv1d",
+        "delta_log_rates": Stored((), otherwise=(f"{DELTA}.A_log",)),
+        "delta_step_bias": Stored((), otherwise=(f"{DELTA}.dt_bias",)),
+        "delta_gain": f"{DELTA}.norm",
+        "delta_out": f"{DELTA}.out_proj",
+    }
