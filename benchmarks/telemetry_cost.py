@@ -37,7 +37,7 @@ def call(telemetry: Telemetry) -> None:
 async def measure() -> None:
     logs.configure("text")
     telemetry = Telemetry("model")
-    await telemetry.start(lambda: Levels(0, 0, 0, 1, 1, 0), prometheus=False, log_format="text")
+    await telemetry.start(lambda: Levels(0, 0, 0, 1, 1, 0), scheme=None, log_format="text")
 
     def children() -> float:
         return sum(sum(child.cpu_times()[:2]) for child in psutil.Process().children())

@@ -1,12 +1,20 @@
 """How to reach a server: its address, the credentials and each call's metadata."""
 
 import codecs
+import re
+import warnings
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
 
 import grpc
-from opentelemetry import propagate
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+try:
+    from opentelemetry.propagate import inject
+except ValueError as error:  # Its specification asks for a warning.
+    warnings.warn(f"Ignoring OTEL_PROPAGATORS. {error}", stacklevel=1)
+    inject = TraceContextTextMapPropagator().inject
 
 File = str | PathLike[str]
 
@@ -15,6 +23,9 @@ _CHANNEL_OPTIONS = [
     ("grpc.use_local_subchannel_pool", 1),  # a new client does not inherit another's reconnect backoff
     ("grpc.max_reconnect_backoff_ms", 5000),  # the default leaves a restarted server unused for two minutes
 ]
+_THIS_MACHINE = re.compile(
+    r"((dns|ipv4|ipv6):/*)?(localhost\.?|127(\.\d+){3}|0\.0\.0\.0|\[::1?\])(:\d+)?", re.IGNORECASE
+)
 
 
 @dataclass(frozen=True)
@@ -38,23 +49,27 @@ class Endpoint:
 
     def channel(self) -> grpc.Channel:
         if credentials := self._credentials():
-            return grpc.secure_channel(self.target, credentials, _CHANNEL_OPTIONS)
-        return grpc.insecure_channel(self.target, _CHANNEL_OPTIONS)
+            return grpc.secure_channel(self.target, credentials, self._options())
+        return grpc.insecure_channel(self.target, self._options())
 
     def async_channel(self) -> grpc.aio.Channel:
         if credentials := self._credentials():
-            return grpc.aio.secure_channel(self.target, credentials, _CHANNEL_OPTIONS)
-        return grpc.aio.insecure_channel(self.target, _CHANNEL_OPTIONS)
+            return grpc.aio.secure_channel(self.target, credentials, self._options())
+        return grpc.aio.insecure_channel(self.target, self._options())
 
     def metadata(self, request_id: str = "") -> tuple[tuple[str, str], ...]:
         headers: dict[str, str] = {}
-        propagate.inject(headers)
+        inject(headers)
         if self.api_key:
             headers["authorization"] = f"Bearer {self.api_key}"
         # An id that cannot be a header still travels in the message, and the server says what is wrong.
         if request_id and _fits_header(request_id):
             headers["slotline-request-id"] = request_id
         return tuple((key.lower(), value) for key, value in headers.items())
+
+    def _options(self) -> list[tuple[str, int]]:
+        """grpc would send even a call to this machine through `https_proxy`."""
+        return [*_CHANNEL_OPTIONS, ("grpc.enable_http_proxy", int(not _THIS_MACHINE.fullmatch(self.target)))]
 
     def _credentials(self) -> grpc.ChannelCredentials | None:
         if not self.uses_tls:
@@ -68,7 +83,7 @@ def _fits_header(text: str) -> bool:
 
 
 def _read_pem(file: File) -> bytes:
-    data = Path(file).read_bytes().removeprefix(codecs.BOM_UTF8)
+    data = Path(file).expanduser().read_bytes().removeprefix(codecs.BOM_UTF8)
     if b"-----BEGIN " not in data:  # grpc would only report, at the first call, an empty address list
         raise ValueError(f"{file} is not in PEM format")
     return data

@@ -4,6 +4,7 @@ import functools
 import inspect
 import io
 import math
+import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -24,8 +25,14 @@ def flag(name: str, help: str, **settings: Any) -> Any:
     return typer.Option(name, envvar=variable, help=help, **settings)
 
 
+def _existing_file(text: str) -> Path:
+    if not (path := Path(os.path.expanduser(text))).is_file():  # noqa: PTH111 - which raises for ~nobody
+        raise typer.BadParameter(f"{text} is not a file.")
+    return path
+
+
 _connection = functools.partial(flag, rich_help_panel="Connection")
-_pem = functools.partial(_connection, exists=True, dir_okay=False, metavar="FILE")
+_pem = functools.partial(_connection, parser=_existing_file, metavar="FILE")
 
 
 @dataclass(frozen=True)
@@ -50,7 +57,7 @@ class Common:
 
         try:
             return Client(**self.connection())
-        except ValueError as error:
+        except (ValueError, OSError) as error:
             raise CommandError(str(error)) from None
 
 

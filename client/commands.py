@@ -76,7 +76,7 @@ def generate(
 
 def _read_text(option: str, file: Path) -> str:
     try:
-        return file.read_text(encoding="utf-8-sig")
+        return file.expanduser().read_text(encoding="utf-8-sig")
     except OSError as error:
         raise CommandError(f"cannot read {option} {file}: {error.strerror}") from None
     except UnicodeError:

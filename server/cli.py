@@ -1,5 +1,6 @@
 """The `slotline` command. It imports nothing slow, so that `--help` answers at once."""
 
+import os
 import re
 from enum import StrEnum
 from pathlib import Path
@@ -43,8 +44,15 @@ class LogFormat(StrEnum):
     json = "json"
 
 
+def _path(text: str) -> Path:
+    """No shell has expanded the ~ in a variable, or in --flag=~/file."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111 - which raises for ~nobody
+
+
 def _flag(name: str, metavar: str | None, text: str, **checks: Any) -> Any:
     variable = "SLOTLINE_" + name.upper().replace("-", "_")
+    if metavar in ("FILE", "DIR"):
+        checks["parser"] = _path
     return typer.Option(f"--{name}", metavar=metavar, help=text, envvar=variable, **checks)
 
 
@@ -150,6 +158,8 @@ def serve(
         cors_origins = tuple(map(read_origin, cors_origin or ()))
     except ValueError as error:
         raise typer.BadParameter(str(error), param_hint="--cors-origin") from None
+    if listen.startswith("unix:~"):
+        listen = f"unix:{_path(listen.removeprefix('unix:'))}"
     placement = torchrun.placement()
     if placement and placement.processes != tensor_parallel:
         raise typer.BadParameter(
@@ -202,4 +212,8 @@ app.add_typer(commands)
 
 
 def main() -> None:
+    # A standard stream that was closed would lend its number to a socket, which would then get the log.
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
     app(prog_name="slotline")

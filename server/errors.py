@@ -1,5 +1,6 @@
 """How a start or a call fails. Each transport maps a call's codes to its own statuses."""
 
+import traceback
 from collections.abc import Callable
 from enum import Enum, auto
 
@@ -66,3 +67,10 @@ def server_fault() -> CallError:
 def quote(text: str, limit: int = 80) -> str:
     """Outside text, made safe for a status or a log line: short, and with its line breaks escaped."""
     return repr(text if len(text) <= limit else text[:limit] + "...")
+
+
+def summarize(error: BaseException) -> str:
+    """An unexpected exception in one line, with the place where it was raised."""
+    words = " ".join(str(error).split())[:400]
+    places = [f" ({frame.filename}:{frame.lineno})" for frame in traceback.extract_tb(error.__traceback__)]
+    return f"{type(error).__name__}: {words}{''.join(places[-1:])}"

@@ -36,6 +36,7 @@ def echo(tmp_path, monkeypatch):
 
 def test_a_child_outlasts_sigterm_but_not_its_connection(echo):
     echo.process.send_signal(signal.SIGTERM)
+    echo.process.send_signal(signal.SIGHUP)
     echo.connection.send("x" * 1_000_000)
     assert len(echo.connection.recv()) == 1_000_002
     echo.connection.close()

@@ -12,6 +12,7 @@ from ..children import connect_to_parent
 from ..errors import StartupError
 from ..parallel import torchrun
 from ..telemetry import logs
+from .failures import explained
 from .library_defaults import set_library_defaults
 from .settings import Settings
 
@@ -21,31 +22,39 @@ log = logging.getLogger("slotline.follower")
 def follow(settings: Settings, rank: int, parent_port: int = 0) -> NoReturn:
     """Without a parent's port, it was started by torchrun."""
     logs.configure(settings.log_format, prefix=f"Rank {rank}: ")
+    logs.show_tracebacks(False)
     set_library_defaults(os.environ)
-    for number in (signal.SIGINT, signal.SIGTERM):  # the leader needs this rank in order to drain
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # the leader needs this rank to drain
         signal.signal(number, signal.SIG_IGN)
-    from ..checkpoints.checkpoint import Checkpoint
-    from ..engine.startup import build_follower
-    from . import joining
-
     try:
-        checkpoint = Checkpoint.open(settings.model, settings.revision)
-        if not parent_port and (placement := torchrun.placement()):
-            ranks = joining.join_torchrun(settings, checkpoint, placement, _give_up)
-        else:
-            ranks = joining.join_parent(settings, checkpoint, rank, parent_port, _give_up)
-        follower = build_follower(checkpoint, settings.engine, ranks)
+        with explained():
+            from ..checkpoints.checkpoint import Checkpoint
+            from ..engine.startup import build_follower
+            from . import joining
+
+            checkpoint = Checkpoint.open(settings.model, settings.revision)
+            if not parent_port and (placement := torchrun.placement()):
+                ranks = joining.join_torchrun(settings, checkpoint, placement, _give_up)
+            else:
+                ranks = joining.join_parent(settings, checkpoint, rank, parent_port, _give_up)
+            follower = build_follower(checkpoint, settings.engine, ranks)
+        logs.show_tracebacks(True)
         gc.freeze()
         follower.follow()
     except StartupError as error:
-        log.error("Cannot start. %s", error)
+        log.exception("Cannot start. %s", error)
     except Exception:
         log.exception("Cannot go on")
-    os._exit(1)
+    _exit()
 
 
 def _give_up(reason: str) -> None:
     log.error("Cannot go on: %s", reason)
+    _exit()
+
+
+def _exit() -> NoReturn:
+    logs.drain()
     os._exit(1)
 
 

@@ -10,6 +10,7 @@ from ..errors import CallError, StartupError
 from ..generation.generator import Generator, State
 from ..rpc.listener import Listener
 from ..security import Security, read_keys
+from .failures import explained
 from .loading import load
 from .settings import Settings
 from .watchdog import Watchdog
@@ -44,11 +45,16 @@ class Server:
         """The first call drains. A second ends the live calls at once."""
         (self._hurrying if self._stopping.is_set() else self._stopping).set()
 
+    def drain(self) -> None:
+        self._stopping.set()
+
     async def run(self, on_ready: Callable[[], None]) -> None:
         """Returns once it has been stopped, or its generator has failed. Raises StartupError."""
         try:
-            await self._listen()
-            if await _unless(self._stopping, self._start_engine()):
+            with explained():
+                await self._listen()
+                started = await _unless(self._stopping, self._start_engine())
+            if started:
                 on_ready()
                 await self._stopping.wait()
             await self._drain()
@@ -70,7 +76,8 @@ class Server:
             settings.tls.context()  # to check its files
         keys = read_keys(settings.api_key_file) if settings.api_key_file else None
         security = Security(settings.tls, keys, settings.caller_header, settings.cors_origins)
-        await generator.telemetry.start(generator.levels, settings.http is not None, settings.log_format)
+        scheme = settings.http and ("https" if settings.tls else "http")
+        await generator.telemetry.start(generator.levels, scheme, settings.log_format)
         if settings.http is not None:
             from ..rest.listener import HttpListener  # FastAPI takes half a second
 

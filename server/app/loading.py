@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
+from ..errors import summarize
 from ..generation.defaults import Defaults
 from ..generation.model import ServedModel
 from ..text.constraints.compiler import Compiler
@@ -43,6 +44,8 @@ async def load(settings: Settings, on_rank_lost: Callable[[str], None]) -> Loade
             result.set_result(_load(settings, on_loss))
         except Exception as error:
             result.set_exception(error)
+        except BaseException as error:  # a Rust library's panic, or a checkpoint's code that calls exit
+            result.set_exception(RuntimeError(summarize(error)))
 
     threading.Thread(target=work, name="loader", daemon=True).start()
     return await asyncio.wrap_future(result)

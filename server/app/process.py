@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 from functools import partial
+from typing import TYPE_CHECKING
 
 import uvloop
 
@@ -18,8 +19,10 @@ from ..errors import StartupError
 from ..generation.generator import State
 from ..telemetry import logs
 from .library_defaults import set_library_defaults
-from .lifecycle import Server
 from .settings import Settings
+
+if TYPE_CHECKING:
+    from .lifecycle import Server
 
 log = logging.getLogger(__name__)
 
@@ -29,26 +32,31 @@ _UNJOINABLE = ("loader", "scheduler", "last metrics")
 def run(settings: Settings) -> int:
     """Returns the exit code."""
     logs.configure(settings.log_format)
+    logs.show_tracebacks(False)
     set_library_defaults(os.environ)
     gc.set_threshold(10_000)  # Nearly all garbage here is freed by its reference count.
     code = uvloop.run(_serve(settings))
     unjoinable = any(thread.name in _UNJOINABLE for thread in threading.enumerate())
     if code or settings.engine.tensor_parallel > 1 or unjoinable:
         # A thread may be deep in torch, grpc or NCCL, where the interpreter's shutdown would hang or crash.
-        sys.stdout.flush()
-        logging.shutdown()
+        logs.drain()
         os._exit(code)
     return code
 
 
 async def _serve(settings: Settings) -> int:
+    from .lifecycle import Server  # and so grpc, now that its defaults are set
+
     server = Server(settings)
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, server.stop)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+        # It is never the second signal: a terminal that closes sends two, and systemd one after SIGTERM.
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, server.drain)
     try:
         await server.run(on_ready=partial(_on_ready, server, time.monotonic()))
     except StartupError as error:
-        log.error("Cannot start. %s", error)
+        log.exception("Cannot start. %s", error)
         return 1
     if server.generator.state is State.FAILED:
         log.error("The engine failed, and the server must be restarted: %s", server.generator.detail)
@@ -56,7 +64,8 @@ async def _serve(settings: Settings) -> int:
     return 0
 
 
-def _on_ready(server: Server, started: float) -> None:
+def _on_ready(server: "Server", started: float) -> None:
+    logs.show_tracebacks(True)
     gc.freeze()  # or a full collection would stop both threads while it walks torch's objects
     # The scheduler thread drops the GIL in every torch call, and by default waits 5 ms to get it back.
     sys.setswitchinterval(0.0005)
@@ -70,7 +79,7 @@ def _on_ready(server: Server, started: float) -> None:
     )
 
 
-def _example(server: Server) -> str:
+def _example(server: "Server") -> str:
     model = server.generator.loaded_model()
     request: dict[str, object]
     if model.chat_template is not None:

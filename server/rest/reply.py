@@ -8,6 +8,9 @@ _EVENT_HEADERS = {
     "x-accel-buffering": "no",  # or nginx holds the events back
 }
 
+# JSON leaves these as they are, and readers that use Python's splitlines, such as httpx, end a line there.
+_LINE_BREAKS = {chr(code).encode(): b"\\u%04x" % code for code in (0x85, 0x2028, 0x2029)}
+
 
 class Reply:
     """Several tasks may send events: each is written whole."""
@@ -25,6 +28,9 @@ class Reply:
         await self._start(200, _EVENT_HEADERS)
 
     async def event(self, data: bytes, prefix: bytes = b"data: ") -> None:
+        if not data.isascii():
+            for character, escape in _LINE_BREAKS.items():
+                data = data.replace(character, escape)
         await self._send({"type": "http.response.body", "body": prefix + data + b"\n\n", "more_body": True})
 
     async def close_stream(self) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
+from grpc_reflection.v1alpha import reflection, reflection_pb2
 from slotline.v1 import inference_pb2_grpc, tokenizer_pb2_grpc
 
 from .. import limits
@@ -55,6 +55,7 @@ class Listener:
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         services = (_INFERENCE, _TOKENIZER, health.SERVICE_NAME, reflection.SERVICE_NAME)
         reflection.enable_server_reflection(services, self._server)
+        self._server.add_generic_rpc_handlers([_reflection_v1(services)])
 
     async def start(self, address: str) -> str:
         """Returns the address, with the port that the system chose if it was 0."""
@@ -96,6 +97,17 @@ class Listener:
         statuses = health_pb2.HealthCheckResponse
         for service, good in (("", ready), (_INFERENCE, ready), (_TOKENIZER, ready), ("liveness", alive)):
             await self._health.set(service, statuses.SERVING if good else statuses.NOT_SERVING)
+
+
+def _reflection_v1(services: tuple[str, ...]) -> grpc.GenericRpcHandler:
+    """grpcio has only v1alpha, whose messages are the same on the wire."""
+    method = grpc.stream_stream_rpc_method_handler(
+        reflection.aio.ReflectionServicer(services).ServerReflectionInfo,
+        reflection_pb2.ServerReflectionRequest.FromString,
+        reflection_pb2.ServerReflectionResponse.SerializeToString,
+    )
+    name = "grpc.reflection.v1.ServerReflection"
+    return grpc.method_handlers_generic_handler(name, {"ServerReflectionInfo": method})
 
 
 def _credentials(tls: Tls) -> grpc.ServerCredentials:

@@ -91,7 +91,9 @@ def _read_chat(chat: pb.Chat) -> Chat:
 
 def _read_message(message: pb.ChatMessage) -> Message:
     calls = [ToolCall(call.id, call.name, call.arguments_json) for call in message.tool_calls]
-    return Message(message.role, message.content, calls, message.tool_call_id, message.reasoning, message.name)
+    return Message(
+        message.role, message.content, calls, message.tool_call_id, message.reasoning, message.name
+    )
 
 
 def _read_value(value: struct_pb2.Value) -> Any:

@@ -1,13 +1,17 @@
 """The log's two formats, and the line that each call leaves in it."""
 
+import atexit
 import json
 import logging
 import re
+import sys
 import textwrap
 from datetime import UTC, datetime
 from typing import Any
 
+from ..errors import StartupError, summarize
 from .record import Generation, Record
+from .stderr import Stderr
 
 log = logging.getLogger("slotline.calls")
 
@@ -19,6 +23,8 @@ def configure(log_format: str, prefix: str = "") -> None:
         record.msg = f"{prefix}{record.msg}"
         return True
 
+    sys.stderr = Stderr()  # for libraries' own handlers and progress bars too
+    atexit.register(drain)
     handler = logging.StreamHandler()
     if prefix:
         handler.addFilter(add_prefix)
@@ -27,6 +33,30 @@ def configure(log_format: str, prefix: str = "") -> None:
     logging.captureWarnings(True)
     logging.getLogger("slotline").setLevel(logging.INFO)
     logging.getLogger("opentelemetry.exporter").setLevel(logging.ERROR)  # each lost batch, not each retry
+
+
+def drain() -> None:
+    """Call it before `os._exit`."""
+    if isinstance(sys.stderr, Stderr):
+        sys.stderr.drain()
+
+
+def lost_lines() -> int:
+    return sys.stderr.lost_lines if isinstance(sys.stderr, Stderr) else 0
+
+
+def show_tracebacks(shown: bool) -> None:
+    """Without them, an exception takes one line. Python's development mode always shows them."""
+    for handler in logging.root.handlers:
+        (handler.removeFilter if shown or sys.flags.dev_mode else handler.addFilter)(_shorten)
+
+
+def _shorten(record: logging.LogRecord) -> bool:
+    if record.exc_info and (error := record.exc_info[1]):
+        if not isinstance(error, StartupError):  # whose words are the message already
+            record.msg, record.args = f"{record.getMessage()}: {summarize(error)}", None
+        record.exc_info = None
+    return True
 
 
 class TextFormatter(logging.Formatter):

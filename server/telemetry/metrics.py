@@ -9,6 +9,7 @@ from opentelemetry.sdk.metrics import AlwaysOffExemplarFilter, MeterProvider
 from opentelemetry.sdk.metrics.export import MetricExporter, MetricReader, PeriodicExportingMetricReader
 from prometheus_client import CollectorRegistry, generate_latest
 
+from . import logs
 from .record import Generation, Levels, Record
 from .resource import gen_ai_attributes, resource
 
@@ -132,6 +133,11 @@ class Metrics:
         )
         self._meter.create_observable_counter(
             "slotline.outcomes", [self._read_outcomes], description="Requests to generate, by how they ended."
+        )
+        self._meter.create_observable_counter(
+            "slotline.log.lost_lines",
+            [lambda _: [Observation(logs.lost_lines())]],
+            description="Lines of the log that standard error did not take.",
         )
         for name, description in _TOTALS.items():
             total(name, description)

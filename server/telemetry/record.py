@@ -38,6 +38,7 @@ class Record:
     bad_field: str = ""
     request_id: str = ""  # the one that it named or was given, even if it was then refused
     http_status: int | None = None
+    scheme: str = "http"  # of an HTTP call's URL
     trace_id: int = 0  # 0: it is in no trace
     # The caller's span: its id, its flags and its tracestate header.
     parent: tuple[int, int, str] | None = None
@@ -61,7 +62,7 @@ class Record:
         attributes: dict[str, str | int]
         if self.is_http:
             method, _, route = self.name.partition(" ")
-            attributes = {"http.request.method": method, "http.route": route}
+            attributes = {"http.request.method": method, "http.route": route, "url.scheme": self.scheme}
             if self.http_status is not None:
                 attributes["http.response.status_code"] = self.http_status
         else:

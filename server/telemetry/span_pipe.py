@@ -23,7 +23,7 @@ _QUEUED_BATCHES = 200  # some 20 s of calls; beyond it, spans are dropped
 
 class SpanPipe:
     def __init__(self, model: str, instance: str, protocol: str, log_format: str) -> None:
-        self._child = Child(f"{__package__}.spans")
+        self._child = Child(f"{__package__}.spans", may_finish=True)  # the spans before a crash matter most
         self._brief = (model, instance, protocol, log_format)
         self._batches: SimpleQueue[list[Record] | None] = SimpleQueue()  # None ends them
         # Sending blocks while the child is behind, and the event loop must not.

@@ -35,8 +35,12 @@ class Telemetry:
         self._metrics: Metrics | None = None
         self._spans: SpanPipe | None = None
         self._batch: list[Record] = []
+        self._scheme = "http"
 
-    async def start(self, levels: Callable[[], Levels], prometheus: bool, log_format: str) -> None:
+    async def start(self, levels: Callable[[], Levels], scheme: str | None, log_format: str) -> None:
+        """`scheme` is that of the HTTP port, if there is one. Prometheus can then read metrics there."""
+        environment.drop_unknown_values()
+        self._scheme, prometheus = scheme or self._scheme, scheme is not None
         self._extract = environment.propagator().extract
         for_traces, for_metrics = environment.otlp_protocol("TRACES"), environment.otlp_protocol("METRICS")
         instance = str(uuid.uuid4())
@@ -67,7 +71,7 @@ class Telemetry:
     @contextmanager
     def observe(self, name: str, headers: Mapping[str, str]) -> Iterator[Record]:
         """Wraps one call. Its transport and the generator fill in the record."""
-        record = Record(name, time.monotonic())
+        record = Record(name, time.monotonic(), scheme=self._scheme)
         caller = trace.get_current_span(self._extract(headers)).get_span_context()
         if caller.is_valid:
             record.trace_id = caller.trace_id

@@ -14,8 +14,9 @@ def test_an_operators_values_stand():
     assert "GOMP_SPINCOUNT" not in environment  # which would override the policy
 
 
-def test_no_rank_loads_torch_before_they_are_set():
+def test_no_rank_loads_torch_or_grpc_before_they_are_set():
     modules = ", ".join(f"slotline.server.{name}" for name in ("cli", "app.process", "app.follower"))
     subprocess.run(
-        [sys.executable, "-c", f"import sys, {modules}; sys.exit('torch' in sys.modules)"], check=True
+        [sys.executable, "-c", f"import sys, {modules}; assert not {{'torch', 'grpc'}} & set(sys.modules)"],
+        check=True,
     )

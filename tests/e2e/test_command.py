@@ -58,7 +58,8 @@ def test_bad_flags(flags):
 
 
 def test_help_and_listening_need_no_slow_import():
-    code = "import sys, slotline.server.cli, slotline.server.app.process; print(*sys.modules)"
+    imports = ", ".join(f"slotline.server.{name}" for name in ("cli", "app.process", "app.lifecycle"))
+    code = f"import sys, {imports}; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert not {"torch", "transformers", "tokenizers", "fastapi", "opentelemetry.sdk"} & set(modules.split())
 

@@ -91,18 +91,22 @@ def test_dense_then_a_follower_dies(side_by_side):
     assert_ends(server, ranks, 1)
 
 
-def test_windows_match_on_two_ranks():
+def test_windows_then_the_leader_is_stopped_while_its_follower_is_frozen():
     model = tiny("gemma3-five-to-one")
     with serve_process(model.folder, *CPU, "--tensor-parallel", 2) as server:
         assert_matches(server, model)
+        (follower,) = ranks = followers(server)
+        follower.suspend()
+        server.process.terminate()
+        assert_ends(server, ranks, 0)
 
 
-def test_alibi_then_the_leader_dies(side_by_side):
+def test_alibi_then_the_leader_dies_while_its_follower_is_frozen(side_by_side):
     server, model = ready(side_by_side, "alibi")
     assert_matches(server, model)
-    ranks = followers(server)
+    (follower,) = ranks = followers(server)
+    follower.suspend()
     server.process.kill()
-    assert len(ranks) == 1
     assert_ends(server, ranks, -signal.SIGKILL)
 
 

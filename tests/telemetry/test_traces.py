@@ -120,6 +120,7 @@ def test_an_http_call_has_the_same_tree(traced):
     assert (lineage(root), list(stages)) == ((TRACE, CALLER), ["queue", "prefill", "decode"])
     wanted = {
         "http.route": "/v1/completions",
+        "url.scheme": "http",
         "http.response.status_code": 200,
         "gen_ai.usage.input_tokens": 2,
     }
@@ -239,18 +240,34 @@ def test_what_the_variables_switch_on(monkeypatch, env, protocols):
     assert (environment.otlp_protocol("TRACES"), environment.otlp_protocol("METRICS")) == protocols
 
 
-@pytest.mark.parametrize(
-    ("env", "phrase"),
-    [
-        ({"OTEL_EXPORTER_OTLP_PROTOCOL": "http/json"}, "must be grpc or http/protobuf"),
-        ({"OTEL_TRACES_EXPORTER": "zipkin"}, "must be otlp or none"),
-        ({"OTEL_BSP_MAX_QUEUE_SIZE": "1"}, "Cannot export traces.*max_queue_size"),
-    ],
-)
-def test_a_wrong_variable_stops_the_start(bare_folder, env, phrase):
+UNKNOWN = {
+    "OTEL_TRACES_EXPORTER": "zipkin",
+    "OTEL_METRICS_EXPORTER": "console, OTLP",
+    "OTEL_PROPAGATORS": "xray,tracecontext",
+    "OTEL_SDK_DISABLED": "maybe",
+    "OTEL_EXPORTER_OTLP_COMPRESSION": "zstd",
+    "OTEL_EXPORTER_OTLP_TIMEOUT": "10s",
+    "OTEL_BSP_MAX_QUEUE_SIZE": "-1",
+    "OTEL_METRIC_EXPORT_TIMEOUT": "0",
+    "OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT": "many",
+}
+KNOWN = {"OTEL_EXPORTER_OTLP_TRACES_COMPRESSION": "None", "OTEL_EXPORTER_OTLP_METRICS_TIMEOUT": ""}
+
+
+@pytest.mark.parametrize(("protocol", "unknown"), [("grpc", "thrift"), ("http/protobuf", "http/json")])
+def test_an_unknown_value_gives_a_warning_and_the_rest_is_exported(bare_folder, caplog, protocol, unknown):
+    wrong = UNKNOWN | {"OTEL_EXPORTER_OTLP_PROTOCOL": unknown}
+    with serve_traced(protocol, bare_folder, env=wrong | KNOWN) as server:
+        server.generate(max_new_tokens=1, **ENDLESS)
+        wait_until(lambda: server.collector.spans() and server.collector.metrics)
+    warned = [record.args[0] for record in caplog.records if record.name == environment.__name__]
+    assert sorted(warned) == sorted(wrong)
+
+
+def test_variables_that_contradict_each_other_stop_the_start(bare_folder):
     with (
         closing(Collector("grpc")) as collector,
-        pytest.raises(StartupError, match=phrase),
-        serve_with(collector.env | env, bare_folder),
+        pytest.raises(StartupError, match=r"Cannot export traces.*max_queue_size"),
+        serve_with(collector.env | {"OTEL_BSP_MAX_QUEUE_SIZE": "1"}, bare_folder),
     ):
         pass
