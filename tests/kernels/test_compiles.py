@@ -15,5 +15,5 @@ def test_every_kernel_compiles_and_fits_shared_memory(capability):
     assert done.returncode == 0, done.stderr[-3000:]
     assert (
         len({line.split()[0] for line in done.stdout.splitlines()})
-        == {80: 23, 89: 24, 90: 25, 120: 24}[capability]
+        == {80: 24, 89: 25, 90: 26, 120: 25}[capability]
     )

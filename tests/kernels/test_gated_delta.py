@@ -59,6 +59,8 @@ def compare(kernels, target, shape, spans, padding=0, alike=False):
     x[count:] = torch.nan
     recurrence = torch.randn(8, heads, key_size, value_size, device=target.device) * 0.3
     history = target.random(8, heads, 3, 2 * key_size + value_size)
+    copies = history[..., : 2 * key_size].unflatten(1, (key_heads, -1))
+    copies[:] = copies[:, :, :1].clone()
     for tensor in (recurrence, history):
         tensor[[2, 4, 5, 6]] = torch.nan
     rates, step_bias = torch.logspace(-3, 0, heads).to(target.device), torch.randn(heads).to(target.device)

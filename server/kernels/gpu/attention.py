@@ -63,6 +63,8 @@ def tile_blocks(count: int, width: int, itemsize: int) -> Blocks:
     card = launch.card()
     if itemsize > 2:
         return Blocks(32, 16, warps=4, stages=1)
+    if width == 256 and card.hopper:
+        return Blocks(128, 64, warps=8, stages=3)
     if width > 128:
         return Blocks(64, 32 if card.shared_memory >= 160 << 10 else 16, warps=4, stages=3)
     if not card.hopper:

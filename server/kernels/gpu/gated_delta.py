@@ -19,7 +19,7 @@ from torch import Tensor
 from ..interface import L2_EPS, DeltaRule, Ints
 from . import launch
 from .activation import activate
-from .launch import let_next_start, run, wait
+from .launch import let_next_start, prefetch, run, wait
 
 # A span: first token, tokens, the state that it reads, the one that it writes.
 # A tile: its long span's first token, tokens and state to read, and its own offset in that span.
@@ -38,11 +38,12 @@ class Plan:
 
 class Blocks(NamedTuple):
     chunk: int  # tokens
-    solve_warps: int
-    values: int  # columns of the state that one program of the scan carries
-    scan_warps: int
-    scan_stages: int
-    step_warps: int
+    values: int = 32  # columns of the state that one program of the scan carries
+    scan_stages: int = 1
+    solve_warps: int = 4
+    convolved: int = 16  # tokens for one program
+    step_warps: int = 4
+    step_programs: int = 2  # for each multiprocessor, which has registers for no more states
 
 
 def packed_states_limit(size: int) -> int:
@@ -64,46 +65,47 @@ def plan_states(packed: Tensor, rows: int) -> Plan:
 
 
 def choose_blocks(itemsize: int) -> Blocks:
-    if itemsize > 2:
-        return Blocks(16, 4, values=32, scan_warps=4, scan_stages=1, step_warps=8)
-    return Blocks(64, 8, values=32, scan_warps=4, scan_stages=3 if launch.card().hopper else 1, step_warps=8)
+    return Blocks(16) if itemsize > 2 else Blocks(64, scan_stages=3 if launch.card().hopper else 1)
 
 
 def gated_delta(x: Tensor, recurrence: Tensor, history: Tensor, plan: Plan, rule: DeltaRule) -> Tensor:
     count, (_, heads, key_size, value_size) = len(x), recurrence.shape
     out, blocks = x.new_empty(count, heads * value_size), choose_blocks(x.element_size())
-    key_width, value_width = (max(16, triton.next_power_of_2(size)) for size in (key_size, value_size))
+    width = max(16, triton.next_power_of_2(max(key_size, value_size)))
     shape = {
         "KEY_HEADS": rule.key_heads, "HEADS": heads, "KEY_SIZE": key_size, "VALUE_SIZE": value_size,
-        "KEY_WIDTH": key_width, "VALUE_WIDTH": value_width, "TAPS": len(rule.taps), "STRIDE": x.stride(0),
+        "WIDTH": width, "TAPS": len(rule.taps), "STRIDE": x.stride(0),
     }  # fmt: skip
-    spans = min(count, plan.rows)
+    programs = min(min(count, plan.rows) * heads, blocks.step_programs * launch.card().multiprocessors)
     run(
-        _step, (min(_MOST_PROGRAMS, spans * heads),), x, recurrence, history, out, plan.packed,
-        rule.taps, rule.rates, rule.step_bias, rule.norm.weight, rule.norm.eps, **shape,
-        num_warps=blocks.step_warps, num_stages=1,
+        _step, (programs,), x, recurrence, history, out, plan.packed, rule.taps, rule.rates, rule.step_bias,
+        rule.norm.weight, rule.norm.eps, **shape, num_warps=blocks.step_warps, num_stages=1,
     )  # fmt: skip
     if count <= _RECURRENT_ONLY:
         return out
 
-    # By token and head: exp(G) Q, exp(last G - G) K and W; then the scores Q K^T within the chunk; then G.
-    # U lies in `out`, where the scan replaces it with the result.
-    by_key, scores = x.new_empty(count, heads, 3, key_size), x.new_empty(count, heads, blocks.chunk)
-    solved = (out, by_key, scores, x.new_empty(count, heads, dtype=torch.float32), plan.packed)
-    tiles, values = count // _TILE_TOKENS + 4, min(blocks.values, value_width)
+    def grid(jobs_in_a_tile: int) -> tuple[int]:
+        return (min(_MOST_PROGRAMS, (count // _TILE_TOKENS + 1) * jobs_in_a_tile),)
+
+    # `out` holds V, then U, then the result before its norm, and then the result.
+    qk, pieces = x.new_empty(count, 2, rule.key_heads, key_size), _TILE_TOKENS // blocks.convolved
     run(
-        _solve, (min(_MOST_PROGRAMS, tiles * heads),), x, history, *solved, rule.taps, rule.rates,
-        rule.step_bias, **shape, CHUNK=blocks.chunk, PIECES=_TILE_TOKENS // blocks.chunk,
-        num_warps=blocks.solve_warps, num_stages=1,
+        _convolve, grid(pieces * (2 * rule.key_heads + heads)), x, history, qk, out, plan.packed, rule.taps,
+        **shape, TOKENS=blocks.convolved, PIECES=pieces, num_stages=1,
+    )  # fmt: skip
+    # By token and head: W, the scores Q K^T within the chunk, and G.
+    w, scores = x.new_empty(count, heads, key_size), x.new_empty(count, heads, blocks.chunk)
+    solved = (qk, out, w, scores, x.new_empty(count, heads, dtype=torch.float32), plan.packed)
+    pieces, values = _TILE_TOKENS // blocks.chunk, min(blocks.values, width)
+    run(
+        _solve, grid(pieces * heads), x, *solved, rule.rates, rule.step_bias, **shape, CHUNK=blocks.chunk,
+        PIECES=pieces, num_warps=blocks.solve_warps, num_stages=1,
     )  # fmt: skip
     run(
-        _scan, (min(tiles, 8) * heads * (value_width // values),), x, recurrence, history, *solved, **shape,
-        CHUNK=blocks.chunk, VALUES=values, num_warps=blocks.scan_warps, num_stages=blocks.scan_stages,
+        _scan, (launch.card().multiprocessors,), x, recurrence, history, *solved, **shape, CHUNK=blocks.chunk,
+        VALUES=values, PIECES=width // values, num_stages=blocks.scan_stages,
     )  # fmt: skip
-    run(
-        _normalize, (min(_MOST_PROGRAMS, tiles * heads),), x, out, plan.packed, rule.norm.weight,
-        rule.norm.eps, **shape, num_warps=8,
-    )  # fmt: skip
+    run(_normalize, grid(heads), x, out, plan.packed, rule.norm.weight, rule.norm.eps, **shape, num_warps=8)
     return out
 
 
@@ -114,57 +116,54 @@ def _item(items, index):
 
 
 @triton.jit
-def _channels(
-    head, PART: tl.constexpr,
+def _tile(packed, index):
+    return _item(packed + 4, tl.load(packed) + tl.load(packed + 1) + index)
+
+
+@triton.jit
+def _sources(
+    x, history, first, state, head,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
-    WIDTH: tl.constexpr,
+    TAPS: tl.constexpr, STRIDE: tl.constexpr,
 ):  # fmt: skip
-    """A head's q (0), k (1) or v (2): its columns in the input and in its history, and their mask."""
-    columns = tl.arange(0, WIDTH)[None, :]
-    if PART < 2:
-        first = (PART * KEY_HEADS + head // (HEADS // KEY_HEADS)) * KEY_SIZE
-    else:
-        first = 2 * KEY_HEADS * KEY_SIZE + head * VALUE_SIZE
-    return first + columns, PART * KEY_SIZE + columns, columns < (KEY_SIZE if PART < 2 else VALUE_SIZE)
-
-
-@triton.jit
-def _inputs(source, channels, at, live, TAPS: tl.constexpr, STRIDE: tl.constexpr, OWN: tl.constexpr):
-    """The inputs at these offsets in a span. Those before its start are in its history, or are zero."""
-    x, history, has_history = source
-    columns, own_columns, inside = channels
-    at, inside = at[:, None], live[:, None] & inside
-    now = tl.load(x + at * STRIDE + columns, inside & (at >= 0), 0)
-    before = tl.load(history + (TAPS - 1 + at) * OWN + own_columns, inside & (at < 0) & has_history, 0)
-    return tl.where(at >= 0, now, before)
-
-
-@triton.jit
-def _source(
-    x,
-    history,
-    first,
-    read,
-    head,
-    HEADS: tl.constexpr,
-    TAPS: tl.constexpr,
-    STRIDE: tl.constexpr,
-    OWN: tl.constexpr,
-):
+    """For each of a head's q, k and v: its span's start, its history, whether it has one, and its channel."""
+    x += first.to(tl.int64) * STRIDE
+    history += (state.to(tl.int64) * HEADS + head) * ((TAPS - 1) * (2 * KEY_SIZE + VALUE_SIZE))
+    q = head // (HEADS // KEY_HEADS) * KEY_SIZE
+    k, v = q + KEY_HEADS * KEY_SIZE, 2 * KEY_HEADS * KEY_SIZE + head * VALUE_SIZE
     return (
-        x + first.to(tl.int64) * STRIDE,
-        history + (read.to(tl.int64) * HEADS + head) * ((TAPS - 1) * OWN),
-        read >= 0,
+        (x + q, history, state >= 0, q),
+        (x + k, history + KEY_SIZE, state >= 0, k),
+        (x + v, history + 2 * KEY_SIZE, state >= 0, v),
     )
 
 
 @triton.jit
-def _remember(source, target, channels, count, TAPS: tl.constexpr, STRIDE: tl.constexpr, OWN: tl.constexpr):
-    """Writes the span's last inputs to a history, which may be the one that it reads."""
-    rows = tl.arange(0, triton.next_power_of_2(TAPS))
-    last = _inputs(source, channels, count - (TAPS - 1) + rows, rows < TAPS - 1, TAPS, STRIDE, OWN)
+def _inputs(source, at, inside, TAPS: tl.constexpr, STRIDE: tl.constexpr, OWN: tl.constexpr):
+    """The inputs at these offsets in a span. Those before its start are in its history, or are zero."""
+    rows = tl.where(at >= 0, source[0] + at * STRIDE, source[1] + (TAPS - 1 + at) * OWN)
+    columns = tl.arange(0, inside.shape[1])[None, :]
+    return tl.load(rows[:, None] + columns, inside & ((at >= 0) | source[2])[:, None], 0)
+
+
+@triton.jit
+def _remember(
+    sources, targets, count,
+    KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr, WIDTH: tl.constexpr, TAPS: tl.constexpr,
+    STRIDE: tl.constexpr,
+):  # fmt: skip
+    """Writes a span's last inputs to a history, which may be the one that it reads."""
+    OWN: tl.constexpr = 2 * KEY_SIZE + VALUE_SIZE
+    rows, columns = tl.arange(0, triton.next_power_of_2(TAPS)), tl.arange(0, WIDTH)[None, :]
+    at, kept, cells = count - (TAPS - 1) + rows, (rows < TAPS - 1)[:, None], rows[:, None] * OWN + columns
+    in_key, in_value = kept & (columns < KEY_SIZE), kept & (columns < VALUE_SIZE)
+    q = _inputs(sources[0], at, in_key, TAPS, STRIDE, OWN)
+    k = _inputs(sources[1], at, in_key, TAPS, STRIDE, OWN)
+    v = _inputs(sources[2], at, in_value, TAPS, STRIDE, OWN)
     tl.debug_barrier()
-    tl.store(target + rows[:, None] * OWN + channels[1], last, (rows < TAPS - 1)[:, None] & channels[2])
+    tl.store(targets[0][1] + cells, q, in_key)
+    tl.store(targets[1][1] + cells, k, in_key)
+    tl.store(targets[2][1] + cells, v, in_value)
 
 
 @triton.jit
@@ -189,73 +188,121 @@ def _gated_norm(y, z, gain, eps, SIZE: tl.constexpr):
 
 @triton.jit
 def _convolve_one(
-    source, channels, taps, at, TAPS: tl.constexpr, STRIDE: tl.constexpr, OWN: tl.constexpr,
-    CHANNELS: tl.constexpr,
+    source, inside, taps, at,
+    TAPS: tl.constexpr, STRIDE: tl.constexpr, OWN: tl.constexpr, CHANNELS: tl.constexpr,
 ):  # fmt: skip
-    rows = tl.arange(0, triton.next_power_of_2(TAPS))
-    weights = tl.load(taps + rows[:, None] * CHANNELS + channels[0], (rows < TAPS)[:, None] & channels[2], 0)
-    inputs = _inputs(source, channels, at - (TAPS - 1) + rows, rows < TAPS, TAPS, STRIDE, OWN)
-    return activate(tl.sum(inputs.to(tl.float32) * weights.to(tl.float32), 0)[None, :], "silu")
+    rows, columns = tl.arange(0, triton.next_power_of_2(TAPS)), tl.arange(0, inside.shape[1])[None, :]
+    inside &= (rows < TAPS)[:, None]
+    weights = tl.load(taps + source[3] + rows[:, None] * CHANNELS + columns, inside, 0).to(tl.float32)
+    inputs = _inputs(source, at - (TAPS - 1) + rows, inside, TAPS, STRIDE, OWN).to(tl.float32)
+    return activate(tl.sum(inputs * weights, 0)[None, :], "silu")
 
 
 @triton.jit
 def _step(
     x, recurrence, history, out, packed, taps, rates, step_bias, gain, eps,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
-    KEY_WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr, TAPS: tl.constexpr, STRIDE: tl.constexpr,
-    PDL: tl.constexpr,
+    WIDTH: tl.constexpr, TAPS: tl.constexpr, STRIDE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """The convolution, gates, recurrence and gated norm of a short span, for one head, token by token."""
     let_next_start(PDL)
     OWN: tl.constexpr = 2 * KEY_SIZE + VALUE_SIZE
     CHANNELS: tl.constexpr = 2 * KEY_HEADS * KEY_SIZE + HEADS * VALUE_SIZE
-    keys, values = tl.arange(0, KEY_WIDTH)[:, None], tl.arange(0, VALUE_WIDTH)[None, :]
-    cells, inside = keys * VALUE_SIZE + values, (keys < KEY_SIZE) & (values < VALUE_SIZE)
-    for job in range(tl.program_id(0), tl.load(packed) * HEADS, tl.num_programs(0)):
+    CELLS: tl.constexpr = KEY_SIZE * VALUE_SIZE
+    keys, columns = tl.arange(0, WIDTH)[:, None], tl.arange(0, WIDTH)[None, :]
+    in_key, in_value, jobs = columns < KEY_SIZE, columns < VALUE_SIZE, tl.load(packed) * HEADS
+    cells, inside = keys * VALUE_SIZE + columns, (keys < KEY_SIZE) & in_value
+    for job in range(tl.program_id(0), jobs, tl.num_programs(0)):
         first, count, read, write = _item(packed + 4, job // HEADS)
-        head = job % HEADS
-        # No other kernel of this step touches this state, so it can be on its way before the wait.
-        own = recurrence + head * (KEY_SIZE * VALUE_SIZE) + cells
-        state = tl.load(own + read.to(tl.int64) * (HEADS * KEY_SIZE * VALUE_SIZE), inside & (read >= 0), 0)
-        source = _source(x, history, first, read, head, HEADS, TAPS, STRIDE, OWN)
-        of_q = _channels(head, 0, KEY_HEADS, HEADS, KEY_SIZE, VALUE_SIZE, KEY_WIDTH)
-        of_k = _channels(head, 1, KEY_HEADS, HEADS, KEY_SIZE, VALUE_SIZE, KEY_WIDTH)
-        of_v = _channels(head, 2, KEY_HEADS, HEADS, KEY_SIZE, VALUE_SIZE, VALUE_WIDTH)
-        gains = tl.load(gain + values, values < VALUE_SIZE, 0).to(tl.float32)
+        head, following = job % HEADS, job + tl.num_programs(0)
+        # No other kernel of this step touches these states, so they can be on their way before the wait.
+        state = tl.load(
+            recurrence + (read.to(tl.int64) * HEADS + head) * CELLS + cells, inside & (read >= 0), 0
+        )
+        if following < jobs:
+            ahead = (
+                tl.maximum(0, _item(packed + 4, following // HEADS)[2]).to(tl.int64) * HEADS
+                + following % HEADS
+            )
+            lines = tl.minimum(32 * tl.arange(0, WIDTH * WIDTH // 32), CELLS - 1)
+            prefetch(recurrence + ahead * CELLS + lines, PDL)
+        sources = _sources(
+            x, history, first, read, head, KEY_HEADS, HEADS, KEY_SIZE, VALUE_SIZE, TAPS, STRIDE
+        )
+        gains = tl.load(gain + columns, in_value, 0).to(tl.float32)
         wait(PDL)
         for at in range(count):
-            row, columns = source[0] + at * STRIDE + CHANNELS, head * VALUE_SIZE + values
-            z = tl.load(row + columns, values < VALUE_SIZE, 0)
+            token = (first + at).to(tl.int64)
+            row, own = x + token * STRIDE + CHANNELS, head * VALUE_SIZE + columns
+            z = tl.load(row + own, in_value, 0)
+            q = _convolve_one(sources[0], in_key, taps, at, TAPS, STRIDE, OWN, CHANNELS)
+            k = _convolve_one(sources[1], in_key, taps, at, TAPS, STRIDE, OWN, CHANNELS)
+            v = _convolve_one(sources[2], in_value, taps, at, TAPS, STRIDE, OWN, CHANNELS)
             beta, log_decay = _gates(row + HEADS * VALUE_SIZE, at >= 0, head, rates, step_bias, HEADS)
-            q = _convolve_one(source, of_q, taps, at, TAPS, STRIDE, OWN, CHANNELS)
-            k = _convolve_one(source, of_k, taps, at, TAPS, STRIDE, OWN, CHANNELS)
-            v = _convolve_one(source, of_v, taps, at, TAPS, STRIDE, OWN, CHANNELS)
             q, k = tl.trans(_unit(q)) * KEY_SIZE**-0.5, tl.trans(_unit(k))
             state *= tl.exp(log_decay)
             state += k * (beta * (v - tl.sum(state * k, 0)[None, :]))
             y = _gated_norm(tl.sum(state * q, 0)[None, :], z, gains, eps, VALUE_SIZE)
-            tl.store(out + (first + at).to(tl.int64) * (HEADS * VALUE_SIZE) + columns, y, values < VALUE_SIZE)
-        tl.store(own + write.to(tl.int64) * (HEADS * KEY_SIZE * VALUE_SIZE), state, inside)
-        target = _source(x, history, first, write, head, HEADS, TAPS, STRIDE, OWN)[1]
-        _remember(source, target, of_q, count, TAPS, STRIDE, OWN)
-        _remember(source, target, of_k, count, TAPS, STRIDE, OWN)
-        _remember(source, target, of_v, count, TAPS, STRIDE, OWN)
+            tl.store(out + token * (HEADS * VALUE_SIZE) + own, y, in_value)
+        tl.store(recurrence + (write.to(tl.int64) * HEADS + head) * CELLS + cells, state, inside)
+        targets = _sources(
+            x, history, first, write, head, KEY_HEADS, HEADS, KEY_SIZE, VALUE_SIZE, TAPS, STRIDE
+        )
+        _remember(sources, targets, count, KEY_SIZE, VALUE_SIZE, WIDTH, TAPS, STRIDE)
     if tl.program_id(0) == 0:
         wait(PDL)
 
 
 @triton.jit
-def _convolve(
-    source, channels, taps, at, live,
+def _convolve_many(
+    source, in_head, taps, at, live,
     TAPS: tl.constexpr, STRIDE: tl.constexpr, OWN: tl.constexpr, CHANNELS: tl.constexpr,
 ):  # fmt: skip
-    y = tl.zeros((at.shape[0], channels[0].shape[1]), tl.float32)
+    columns = tl.arange(0, in_head.shape[1])[None, :]
+    y = tl.zeros((at.shape[0], in_head.shape[1]), tl.float32)
     for tap in tl.static_range(TAPS):
-        weights = tl.load(taps + tap * CHANNELS + channels[0], channels[2], 0).to(tl.float32)
-        y += weights * _inputs(source, channels, at - (TAPS - 1) + tap, live, TAPS, STRIDE, OWN).to(
+        weights = tl.load(taps + source[3] + tap * CHANNELS + columns, in_head, 0).to(tl.float32)
+        y += weights * _inputs(source, at - (TAPS - 1) + tap, live & in_head, TAPS, STRIDE, OWN).to(
             tl.float32
         )
     return activate(y, "silu")
+
+
+@triton.jit
+def _convolve(
+    x, history, qk, out, packed, taps,
+    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
+    WIDTH: tl.constexpr, TAPS: tl.constexpr, STRIDE: tl.constexpr, TOKENS: tl.constexpr, PIECES: tl.constexpr,
+    PDL: tl.constexpr,
+):  # fmt: skip
+    """Makes the long spans' V, and their Q and K of unit length."""
+    let_next_start(PDL)
+    OWN: tl.constexpr = 2 * KEY_SIZE + VALUE_SIZE
+    CHANNELS: tl.constexpr = 2 * KEY_HEADS * KEY_SIZE + HEADS * VALUE_SIZE
+    UNITS: tl.constexpr = 2 * KEY_HEADS + HEADS
+    columns = tl.arange(0, WIDTH)[None, :]
+    for job in range(tl.program_id(0), tl.load(packed + 2) * PIECES * UNITS, tl.num_programs(0)):
+        first, count, read, offset = _tile(packed, job // UNITS // PIECES)
+        unit, at = job % UNITS, offset + job // UNITS % PIECES * TOKENS + tl.arange(0, TOKENS)
+        live, tokens = (at < count)[:, None], (first + at).to(tl.int64)[:, None]
+        head = tl.where(unit < 2 * KEY_HEADS, unit % KEY_HEADS * (HEADS // KEY_HEADS), unit - 2 * KEY_HEADS)
+        q, _, v = _sources(
+            x, history, first, read, head, KEY_HEADS, HEADS, KEY_SIZE, VALUE_SIZE, TAPS, STRIDE
+        )
+        wait(PDL)
+        if unit < 2 * KEY_HEADS:
+            is_key = unit // KEY_HEADS  # whose columns follow the queries'
+            shift = is_key * (KEY_HEADS * KEY_SIZE)
+            source = q[0] + shift, q[1] + is_key * KEY_SIZE, q[2], q[3] + shift
+            y = _unit(_convolve_many(source, columns < KEY_SIZE, taps, at, live, TAPS, STRIDE, OWN, CHANNELS))
+            tl.store(
+                qk + (tokens * (2 * KEY_HEADS) + unit) * KEY_SIZE + columns, y, live & (columns < KEY_SIZE)
+            )
+        else:
+            y = _convolve_many(v, columns < VALUE_SIZE, taps, at, live, TAPS, STRIDE, OWN, CHANNELS)
+            tl.store(out + (tokens * HEADS + head) * VALUE_SIZE + columns, y, live & (columns < VALUE_SIZE))
+    if tl.program_id(0) == 0:
+        wait(PDL)
 
 
 @triton.jit
@@ -283,104 +330,96 @@ def _invert(lower, DTYPE: tl.constexpr):
 
 @triton.jit
 def _solve(
-    x, history, out, by_key, scores, log_decays, packed, taps, rates, step_bias,
+    x, qk, out, w, scores, log_decays, packed, rates, step_bias,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
-    KEY_WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr, TAPS: tl.constexpr, STRIDE: tl.constexpr,
-    CHUNK: tl.constexpr, PIECES: tl.constexpr, PDL: tl.constexpr,
+    WIDTH: tl.constexpr, TAPS: tl.constexpr, STRIDE: tl.constexpr, CHUNK: tl.constexpr, PIECES: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     """All that one chunk of one head can do without the state."""
     let_next_start(PDL)
-    OWN: tl.constexpr = 2 * KEY_SIZE + VALUE_SIZE
-    CHANNELS: tl.constexpr = 2 * KEY_HEADS * KEY_SIZE + HEADS * VALUE_SIZE
     DTYPE: tl.constexpr = x.dtype.element_ty
-    tiles = packed + 4 + 4 * (tl.load(packed) + tl.load(packed + 1))
+    rows, columns = tl.arange(0, CHUNK), tl.arange(0, WIDTH)[None, :]
     for job in range(tl.program_id(0), tl.load(packed + 2) * PIECES * HEADS, tl.num_programs(0)):
-        first, count, read, offset = _item(tiles, job // HEADS // PIECES)
-        head, rows = job % HEADS, tl.arange(0, CHUNK)
-        at = offset + job // HEADS % PIECES * CHUNK + rows
-        live, places = at < count, (first + at).to(tl.int64) * HEADS + head
-        source = _source(x, history, first, read, head, HEADS, TAPS, STRIDE, OWN)
+        first, count, _, offset = _tile(packed, job // HEADS // PIECES)
+        head, start = job % HEADS, offset + job // HEADS % PIECES * CHUNK
+        token, live = (first + start).to(tl.int64), start + rows < count
+        place, places = token * HEADS + head, rows[:, None] * HEADS
+        in_key, in_value = live[:, None] & (columns < KEY_SIZE), live[:, None] & (columns < VALUE_SIZE)
         wait(PDL)
 
-        gates = source[0] + at * STRIDE + CHANNELS + HEADS * VALUE_SIZE
+        of_q = qk + (token * (2 * KEY_HEADS) + head // (HEADS // KEY_HEADS)) * KEY_SIZE
+        cells = rows[:, None] * (2 * KEY_HEADS * KEY_SIZE) + columns
+        q, k = tl.load(of_q + cells, in_key, 0), tl.load(of_q + KEY_HEADS * KEY_SIZE + cells, in_key, 0)
+        gates = x + token * STRIDE + (2 * KEY_HEADS * KEY_SIZE + 2 * HEADS * VALUE_SIZE) + rows * STRIDE
         beta, log_decay = _gates(gates, live, head, rates, step_bias, HEADS)
         so_far = tl.cumsum(log_decay, 0)
-        tl.store(log_decays + places, so_far, live)
-        between = tl.exp(
-            tl.where(rows[:, None] >= rows[None, :], so_far[:, None] - so_far[None, :], -float("inf"))
-        )
-
-        keys = tl.arange(0, KEY_WIDTH)[None, :]
-        own, stored = by_key + places[:, None] * (3 * KEY_SIZE) + keys, live[:, None] & (keys < KEY_SIZE)
-        of_k = _channels(head, 1, KEY_HEADS, HEADS, KEY_SIZE, VALUE_SIZE, KEY_WIDTH)
-        k = _unit(_convolve(source, of_k, taps, at, live, TAPS, STRIDE, OWN, CHANNELS))
-        tl.store(own + KEY_SIZE, k * tl.exp(tl.sum(log_decay) - so_far)[:, None], stored)
-        k = k.to(DTYPE)
-        of_q = _channels(head, 0, KEY_HEADS, HEADS, KEY_SIZE, VALUE_SIZE, KEY_WIDTH)
-        q = _unit(_convolve(source, of_q, taps, at, live, TAPS, STRIDE, OWN, CHANNELS)) * KEY_SIZE**-0.5
-        tl.store(own, q * tl.exp(so_far)[:, None], stored)
-        within = _dot(q.to(DTYPE), tl.trans(k)) * between
-        tl.store(scores + places[:, None] * CHUNK + rows[None, :], within, live[:, None])
+        tl.store(log_decays + place + rows * HEADS, so_far, live)
+        earlier = rows[:, None] >= rows[None, :]
+        between = tl.exp(tl.where(earlier, so_far[:, None] - so_far[None, :], -float("inf")))
+        within = _dot(q, tl.trans(k)) * between
+        tl.store(scores + place * CHUNK + (places * CHUNK + rows[None, :]), within, live[:, None])
 
         lower = tl.where(rows[:, None] > rows[None, :], _dot(k, tl.trans(k)) * between * beta[:, None], 0)
         # Its entries are at most about 1, so float16 holds them, and three bits better than bfloat16.
         inverse = _invert(lower, tl.float32 if tl.float32 == DTYPE else tl.float16) * beta[None, :]
-        tl.store(own + 2 * KEY_SIZE, _dot((inverse * tl.exp(so_far)[None, :]).to(DTYPE), k), stored)
-        of_v = _channels(head, 2, KEY_HEADS, HEADS, KEY_SIZE, VALUE_SIZE, VALUE_WIDTH)
-        v = _convolve(source, of_v, taps, at, live, TAPS, STRIDE, OWN, CHANNELS)
-        u = out + places[:, None] * VALUE_SIZE + tl.arange(0, VALUE_WIDTH)[None, :]
-        tl.store(u, _dot(inverse.to(DTYPE), v.to(DTYPE)), live[:, None] & of_v[2])
+        solved = _dot((inverse * tl.exp(so_far)[None, :]).to(DTYPE), k)
+        tl.store(w + place * KEY_SIZE + (places * KEY_SIZE + columns), solved, in_key)
+        of_v = out + place * VALUE_SIZE + (places * VALUE_SIZE + columns)
+        tl.store(of_v, _dot(inverse.to(DTYPE), tl.load(of_v, in_value, 0)), in_value)
     if tl.program_id(0) == 0:
         wait(PDL)
 
 
 @triton.jit
 def _scan(
-    x, recurrence, history, out, by_key, scores, log_decays, packed,
+    x, recurrence, history, qk, out, w, scores, log_decays, packed,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
-    KEY_WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr, TAPS: tl.constexpr, STRIDE: tl.constexpr,
-    CHUNK: tl.constexpr, VALUES: tl.constexpr, PDL: tl.constexpr,
+    WIDTH: tl.constexpr, TAPS: tl.constexpr, STRIDE: tl.constexpr, CHUNK: tl.constexpr, VALUES: tl.constexpr,
+    PIECES: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Carries some columns of one head's state through a long span's chunks."""
     let_next_start(PDL)
-    OWN: tl.constexpr = 2 * KEY_SIZE + VALUE_SIZE
     DTYPE: tl.constexpr = x.dtype.element_ty
-    PIECES: tl.constexpr = VALUE_WIDTH // VALUES
-    spans = packed + 4 + 4 * tl.load(packed)
+    CELLS: tl.constexpr = KEY_SIZE * VALUE_SIZE
+    rows, keys = tl.arange(0, CHUNK)[:, None], tl.arange(0, WIDTH)[None, :]
     for job in range(tl.program_id(0), tl.load(packed + 1) * HEADS * PIECES, tl.num_programs(0)):
-        first, count, read, write = _item(spans, job // PIECES // HEADS)
-        head, rows, keys = job // PIECES % HEADS, tl.arange(0, CHUNK), tl.arange(0, KEY_WIDTH)
-        values = job % PIECES * VALUES + tl.arange(0, VALUES)[None, :]
-        own = recurrence + (head * KEY_SIZE + keys[:, None]) * VALUE_SIZE + values
-        inside = (keys < KEY_SIZE)[:, None] & (values < VALUE_SIZE)
+        first, count, read, write = _item(packed + 4, tl.load(packed) + job // PIECES // HEADS)
+        head, values = job // PIECES % HEADS, job % PIECES * VALUES + tl.arange(0, VALUES)[None, :]
+        cells, inside = (
+            tl.trans(keys) * VALUE_SIZE + values,
+            (tl.trans(keys) < KEY_SIZE) & (values < VALUE_SIZE),
+        )
         wait(PDL)
-        state = tl.load(own + read.to(tl.int64) * (HEADS * KEY_SIZE * VALUE_SIZE), inside & (read >= 0), 0)
+        state = tl.load(
+            recurrence + (read.to(tl.int64) * HEADS + head) * CELLS + cells, inside & (read >= 0), 0
+        )
         for start in range(0, count, CHUNK):
-            live = (start + rows < count)[:, None]
-            places = ((first + start + rows).to(tl.int64) * HEADS + head)[:, None]
-            of_keys, stored = (
-                by_key + places * (3 * KEY_SIZE) + keys[None, :],
-                live & (keys < KEY_SIZE)[None, :],
+            live, tokens = start + rows < count, (first + start + rows).to(tl.int64)
+            places, in_key, in_value = (
+                tokens * HEADS + head,
+                live & (keys < KEY_SIZE),
+                live & (values < VALUE_SIZE),
             )
-            result, wanted = out + places * VALUE_SIZE + values, live & (values < VALUE_SIZE)
-            last = (first + tl.minimum(start + CHUNK, count) - 1).to(tl.int64) * HEADS + head
-            narrow = state.to(DTYPE)
-            known = _dot(tl.load(of_keys + 2 * KEY_SIZE, stored, 0), narrow)
-            corrections = (tl.load(result, wanted, 0).to(tl.float32) - known).to(DTYPE)
-            state *= tl.exp(tl.load(log_decays + last))
-            state = _dot(tl.trans(tl.load(of_keys + KEY_SIZE, stored, 0)), corrections, state)
-            y = _dot(tl.load(of_keys, stored, 0), narrow)
-            y = _dot(tl.load(scores + places * CHUNK + rows[None, :], live, 0), corrections, y)
-            tl.store(result, y, wanted)
-        tl.store(own + write.to(tl.int64) * (HEADS * KEY_SIZE * VALUE_SIZE), state, inside)
+            of_q = qk + (tokens * (2 * KEY_HEADS) + head // (HEADS // KEY_HEADS)) * KEY_SIZE + keys
+            so_far = tl.load(log_decays + places, live, 0)
+            whole = tl.load(log_decays + (first + tl.minimum(start + CHUNK, count) - 1) * HEADS + head)
+            result, narrow = out + places * VALUE_SIZE + values, state.to(DTYPE)
+            known = _dot(tl.load(w + places * KEY_SIZE + keys, in_key, 0), narrow)
+            corrections = tl.load(result, in_value, 0).to(tl.float32) - known
+            k = tl.trans(tl.load(of_q + KEY_HEADS * KEY_SIZE, in_key, 0))
+            state = _dot(k, (corrections * tl.exp(whole - so_far)).to(DTYPE), state * tl.exp(whole))
+            y = _dot(tl.load(of_q, in_key, 0), narrow) * tl.exp(so_far)
+            y = _dot(tl.load(scores + places * CHUNK + tl.trans(rows), live, 0), corrections.to(DTYPE), y)
+            tl.store(result, y * KEY_SIZE**-0.5, in_value)
+        tl.store(recurrence + (write.to(tl.int64) * HEADS + head) * CELLS + cells, state, inside)
         if job % PIECES == 0:
-            source = _source(x, history, first, read, head, HEADS, TAPS, STRIDE, OWN)
-            target = _source(x, history, first, write, head, HEADS, TAPS, STRIDE, OWN)[1]
-            for part in tl.static_range(3):
-                channels = _channels(
-                    head, part, KEY_HEADS, HEADS, KEY_SIZE, VALUE_SIZE, max(KEY_WIDTH, VALUE_WIDTH)
-                )
-                _remember(source, target, channels, count, TAPS, STRIDE, OWN)
+            sources = _sources(
+                x, history, first, read, head, KEY_HEADS, HEADS, KEY_SIZE, VALUE_SIZE, TAPS, STRIDE
+            )
+            targets = _sources(
+                x, history, first, write, head, KEY_HEADS, HEADS, KEY_SIZE, VALUE_SIZE, TAPS, STRIDE
+            )
+            _remember(sources, targets, count, KEY_SIZE, VALUE_SIZE, WIDTH, TAPS, STRIDE)
     if tl.program_id(0) == 0:
         wait(PDL)
 
@@ -389,27 +428,21 @@ def _scan(
 def _normalize(
     x, out, packed, gain, eps,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
-    KEY_WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr, TAPS: tl.constexpr, STRIDE: tl.constexpr,
-    PDL: tl.constexpr,
+    WIDTH: tl.constexpr, TAPS: tl.constexpr, STRIDE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """The gated norm of the long spans, of whose heads no program of the scan has all the columns."""
     let_next_start(PDL)
-    tiles, values = (
-        packed + 4 + 4 * (tl.load(packed) + tl.load(packed + 1)),
-        tl.arange(0, VALUE_WIDTH)[None, :],
-    )
+    CHANNELS: tl.constexpr = 2 * KEY_HEADS * KEY_SIZE + HEADS * VALUE_SIZE
+    values = tl.arange(0, WIDTH)[None, :]
     gains = tl.load(gain + values, values < VALUE_SIZE, 0).to(tl.float32)
     for job in range(tl.program_id(0), tl.load(packed + 2) * HEADS, tl.num_programs(0)):
-        first, count, _, offset = _item(tiles, job // HEADS)
+        first, count, _, offset = _tile(packed, job // HEADS)
         at, columns = offset + tl.arange(0, _TILE)[:, None], job % HEADS * VALUE_SIZE + values
         tokens, inside = (first + at).to(tl.int64), (at < count) & (values < VALUE_SIZE)
         wait(PDL)
-        z = tl.load(
-            x + tokens * STRIDE + (2 * KEY_HEADS * KEY_SIZE + HEADS * VALUE_SIZE) + columns, inside, 0
-        )
+        z = tl.load(x + tokens * STRIDE + CHANNELS + columns, inside, 0)
         result = out + tokens * (HEADS * VALUE_SIZE) + columns
-        tl.store(
-            result, _gated_norm(tl.load(result, inside, 0).to(tl.float32), z, gains, eps, VALUE_SIZE), inside
-        )
+        y = tl.load(result, inside, 0).to(tl.float32)
+        tl.store(result, _gated_norm(y, z, gains, eps, VALUE_SIZE), inside)
     if tl.program_id(0) == 0:
         wait(PDL)

@@ -87,11 +87,19 @@ def _scores(source, ids, VOCAB: tl.constexpr):
 
 @triton.jit
 def _find_cut(
-    logits, params, history, bias, masks, cuts, VOCAB: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr
+    logits,
+    all_settings,
+    history,
+    bias,
+    masks,
+    cuts,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
 ):
     let_next_start(PDL)
     index = tl.program_id(0)
-    settings = params + index * _WORDS
+    settings = all_settings + index * _WORDS
     source = logits + index.to(tl.int64) * VOCAB, settings, history, bias, masks
     temperature, top_k = _number(settings, _TEMPERATURE), tl.load(settings + _TOP_K)
     top_p, min_p = _number(settings, _TOP_P), _number(settings, _MIN_P)
@@ -151,7 +159,7 @@ def _mix(x):
 @triton.jit
 def _race(
     logits,
-    params,
+    all_settings,
     history,
     bias,
     masks,
@@ -164,7 +172,7 @@ def _race(
 ):
     let_next_start(PDL)
     index, block = tl.program_id(0), tl.program_id(1)
-    settings = params + index * _WORDS
+    settings = all_settings + index * _WORDS
     ids = block * BLOCK + tl.arange(0, BLOCK)
     temperature = _number(settings, _TEMPERATURE)
     wait(PDL)
@@ -187,7 +195,7 @@ def _race(
 
 @triton.jit
 def _record(
-    params,
+    all_settings,
     best,
     winners,
     tokens,
@@ -199,8 +207,8 @@ def _record(
 ):
     let_next_start(PDL)
     index, blocks = tl.program_id(0), tl.arange(0, triton.next_power_of_2(BLOCKS))
-    row = tl.load(params + index * _WORDS + _ROW).to(tl.int64)
-    penalized = tl.load(params + index * _WORDS + _PENALIZED) != 0
+    row = tl.load(all_settings + index * _WORDS + _ROW).to(tl.int64)
+    penalized = tl.load(all_settings + index * _WORDS + _PENALIZED) != 0
     wait(PDL)
     top, block = tl.max(
         tl.load(best + index * BLOCKS + blocks, blocks < BLOCKS, -_INF), 0, return_indices=True
