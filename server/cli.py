@@ -103,6 +103,9 @@ def serve(
     served_name: Annotated[
         str | None, _flag("served-name", "NAME", "The model's name for callers. Default: MODEL.")
     ] = None,
+    alias: Annotated[
+        list[str] | None, _flag("alias", "NAME", "One more name that callers may use. May be repeated.")
+    ] = None,
     trust_remote_code: Annotated[
         bool, _flag("trust-remote-code", None, "Runs the checkpoint's own tokenizer code.")
     ] = False,
@@ -187,6 +190,7 @@ def serve(
         chat_template=chat_template,
         eos_tokens=tuple(eos_token or ()),
         served_name=served_name,
+        aliases=tuple(alias or ()),
         trust_remote_code=trust_remote_code,
         listen=listen,
         http=http,

@@ -16,6 +16,7 @@ class Code(Enum):
     NOT_FOUND = auto()
     ALREADY_EXISTS = auto()
     FAILED_PRECONDITION = auto()
+    ABORTED = auto()
     RESOURCE_EXHAUSTED = auto()
     UNAVAILABLE = auto()
     UNAUTHENTICATED = auto()
@@ -51,8 +52,12 @@ class CallError(Exception):
 class ContextLengthError(CallError):
     """The prompt and the answer asked for do not fit. OpenAI's API has a code of its own for this."""
 
-    def __init__(self, field: str, *problem: str) -> None:
-        super().__init__(Code.INVALID_ARGUMENT, problem, field)
+    def __init__(self, field: str, length: int, new: int, limit: int, remedy: tuple[str, ...]) -> None:
+        self.tokens, self.limit = length + new, limit
+        problem = f"has {length} tokens, which with {new} new makes {self.tokens}. "
+        # Gateways look for these words of OpenAI's.
+        problem += f"This model's maximum context length is {limit} tokens: "
+        super().__init__(Code.INVALID_ARGUMENT, (problem, *remedy), field)
 
 
 def invalid(field: str, *problem: str) -> CallError:

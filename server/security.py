@@ -5,7 +5,7 @@ import hashlib
 import json
 import re
 import ssl
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -78,13 +78,15 @@ class Security:
         # By digest, so that the time that a look-up takes says nothing of any key.
         self._keys = {_digest(key): caller for key, caller in (keys or {}).items()}
 
-    def identify(self, headers: Iterable[tuple[str, str]]) -> Caller:
+    def identify(self, headers: Sequence[tuple[str, str]]) -> Caller:
         """Takes a call's headers, with their names in lower case. Raises if they show no known caller."""
         if self._keys:
-            scheme, _, key = _only("authorization", headers).partition(" ")
-            if scheme.lower() == "bearer" and (caller := self._keys.get(_digest(key.strip()))):
-                return caller
-            message = "send `authorization: Bearer KEY`, with a key that the server has"
+            scheme, _, bearer = _only("authorization", headers).partition(" ")
+            # Anthropic's clients use a header of their own.
+            for key in (bearer.strip() if scheme.lower() == "bearer" else "", _only("x-api-key", headers)):
+                if caller := self._keys.get(_digest(key)):
+                    return caller
+            message = "send `authorization: Bearer KEY` or `x-api-key: KEY`, with a key that the server has"
         elif self._caller_header:
             name = _only(self._caller_header, headers)
             if 0 < len(name) <= _NAME_BYTES and name.isascii() and name.isprintable():

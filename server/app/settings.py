@@ -15,6 +15,7 @@ class Settings:
     chat_template: Path | None = None
     eos_tokens: tuple[str, ...] = ()
     served_name: str | None = None
+    aliases: tuple[str, ...] = ()
     trust_remote_code: bool = False
     listen: str = "127.0.0.1:50051"
     http: str | None = None

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ..engine.options import EngineInfo
-from ..errors import CallError, Code
+from ..errors import CallError, Code, quote
 from ..text.chat import ChatTemplate
 from ..text.constraints.compiler import Compiler
 from ..text.tokenizer import Tokenizer
@@ -19,6 +19,16 @@ class ServedModel:
     tokenizer: Tokenizer | None
     chat_template: ChatTemplate | None
     compiler: Compiler | None
+    aliases: tuple[str, ...] = ()
+
+    @property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys((self.name, *self.aliases)))
+
+    def check_name(self, name: str) -> None:
+        if name not in ("", self.name, *self.aliases):
+            message = f"{quote(name)} is not served here; use {self.name!r}, or serve with it as an --alias"
+            raise CallError(Code.NOT_FOUND, message, "model")
 
     def require_tokenizer(self, field: str) -> Tokenizer:
         if self.tokenizer is None:

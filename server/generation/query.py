@@ -57,6 +57,7 @@ class Query:
     request_id: str = ""
     model: str = ""
     max_new_tokens: int | None = None
+    lower_to_fit: bool = False  # a limit beyond the room in the context is lowered, and not refused
     keep_last_prompt_tokens: int | None = None
     priority: int = 0
     cache_salt: str = ""

@@ -14,7 +14,7 @@ from typing import TypeVar
 from .. import limits
 from ..engine.options import EngineInfo
 from ..engine.request import Request, Sampling
-from ..errors import CallError, Code, ContextLengthError, FieldPath, invalid, quote
+from ..errors import ContextLengthError, FieldPath, invalid
 from ..security import Caller
 from ..text.constraints import grammars
 from ..text.conversation import Chat
@@ -39,9 +39,7 @@ _MAX_NEW_TOKENS, _MIN_NEW_TOKENS = FieldPath("max_new_tokens"), FieldPath("stopp
 
 
 def check_query(query: Query, model: ServedModel) -> None:
-    if query.model not in ("", model.name):
-        message = f"{quote(query.model)} is not served here; use {model.name!r}, or leave it empty"
-        raise CallError(Code.NOT_FOUND, message, "model")
+    model.check_name(query.model)
     limits.check_bytes("cache_salt", len(query.cache_salt.encode()), limits.ID_BYTES)
     if query.keep_last_prompt_tokens is not None and query.keep_last_prompt_tokens < 1:
         raise invalid(
@@ -104,7 +102,7 @@ def _done(result: T) -> asyncio.Future[T]:
 def _build_request(caller: Caller, query: Query, prompt: Sequence[int], model: ServedModel) -> Request:
     info, defaults, field = model.info, model.defaults, _INPUT_FIELDS[type(query.input)]
     length = min(len(prompt), query.keep_last_prompt_tokens or len(prompt))
-    max_new_tokens = _fit_context(field, length, query.max_new_tokens, info)
+    max_new_tokens = _fit_context(field, length, query, info)
     if query.max_new_tokens is None and defaults.max_new_tokens:
         max_new_tokens = min(max_new_tokens, max(defaults.max_new_tokens, query.min_new_tokens))
     ids = list(prompt[-length:])
@@ -133,23 +131,22 @@ def _build_request(caller: Caller, query: Query, prompt: Sequence[int], model: S
     )
 
 
-def _fit_context(field: str, length: int, max_new_tokens: int | None, info: EngineInfo) -> int:
+def _fit_context(field: str, length: int, query: Query, info: EngineInfo) -> int:
     """Returns how many tokens may follow a prompt of this length."""
     if length == 0:
         raise invalid(field, "has no tokens; at least one is needed")
-    remedy = ("shorten it, or set ", FieldPath("keep_last_prompt_tokens"))
-    room = info.context_length - length
-    if max_new_tokens is None:
+    # Cutting the front off a chat would take its system message, and break its markup.
+    remedy: tuple[str, ...] = ("shorten it",)
+    if query.chat is None:
+        remedy += (", or set ", FieldPath("keep_last_prompt_tokens"))
+    room, max_new_tokens = info.context_length - length, query.max_new_tokens
+    if max_new_tokens is None or (query.lower_to_fit and max_new_tokens > room):
         max_new_tokens = max(room, 1)
     if max_new_tokens < 0:
         raise invalid(_MAX_NEW_TOKENS, "must be 0 or more")
     if max_new_tokens > room:
-        raise ContextLengthError(
-            field,
-            f"has {length} tokens, which with {max_new_tokens} new makes {length + max_new_tokens}; "
-            f"the context length is {info.context_length}: ",
-            *(("lower ", _MAX_NEW_TOKENS, f" to {room}") if room > 0 else remedy),
-        )
+        remedy = ("lower ", _MAX_NEW_TOKENS, f" to {room}") if room > 0 else remedy
+        raise ContextLengthError(field, length, max_new_tokens, info.context_length, remedy)
     if length > info.max_prompt_tokens:
         raise invalid(field, f"has {length} tokens; the limit is {info.max_prompt_tokens}: ", *remedy)
     return max_new_tokens

@@ -2,7 +2,10 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any, ClassVar
+
+from pydantic_core import to_json
 
 from ..errors import CallError
 from ..generation.call import Call
@@ -26,6 +29,13 @@ class Api(Fields):
     """An instance is one request's body."""
 
     names: ClassVar[Mapping[str, str]]  # for the paths in errors, where its own differ from gRPC's
+    generates: ClassVar[bool] = True
+    ping: ClassVar[bytes] = b": ping"  # for a silent stream
+
+    @cached_property
+    def places(self) -> dict[str, str]:
+        """Where in this body each message, call and tool came from, if `names` cannot say."""
+        return {}
 
     @property
     @abstractmethod
@@ -40,8 +50,13 @@ class Api(Fields):
         """Sends the whole response. If it raises, the error is sent in its place or as its last event."""
 
     @classmethod
-    def describe(cls, error: CallError) -> dict[str, Any]:
-        return statuses.describe(error, cls.names)
+    def describe(cls, error: CallError, places: Mapping[str, str]) -> dict[str, Any]:
+        return statuses.describe(error, cls.names, places)
+
+    @classmethod
+    async def interrupt(cls, error: dict[str, Any], reply: Reply) -> None:
+        """Sends a described error as a stream's last event."""
+        await reply.event(to_json(error))
 
 
 def finish_reason(finish: Finish | None) -> str | None:

@@ -16,11 +16,16 @@ from .chat import ChatCompletion
 from .completions import TextCompletion
 from .exchange import Endpoint
 from .lightllm import Generate, GenerateStream
+from .messages.request import CountTokens, CreateMessage
 from .origins import OriginGuard
+from .responses.request import CreateResponse
 
 _GENERATING: dict[str, type[Api]] = {
     "/v1/chat/completions": ChatCompletion,
     "/v1/completions": TextCompletion,
+    "/v1/responses": CreateResponse,
+    "/v1/messages": CreateMessage,
+    "/v1/messages/count_tokens": CountTokens,
     "/generate": Generate,
     "/generate_stream": GenerateStream,
 }
@@ -48,15 +53,12 @@ def _add_models(app: FastAPI, generator: Generator, security: Security) -> None:
         with generator.telemetry.observe(f"GET {route}", request.headers) as record:
             try:
                 security.identify(request.headers.items())
-                if name not in (None, generator.name):
-                    message = f"{quote(name or '')} is not served here; use {generator.name!r}"
-                    raise CallError(Code.NOT_FOUND, message, "model")
-                card: dict[str, Any] = {"id": generator.name, "object": "model", "created": started}
-                card |= {
-                    "owned_by": "slotline",
-                    "max_model_len": generator.loaded_model().info.context_length,
-                }
-                response = JSONResponse(card if name else {"object": "list", "data": [card]})
+                model = generator.loaded_model()
+                model.check_name(name or "")
+                card: dict[str, Any] = {"object": "model", "created": started, "owned_by": "slotline"}
+                card["max_model_len"] = model.info.context_length
+                cards = [{"id": each, **card} for each in ([name] if name else model.names)]
+                response = JSONResponse(cards[0] if name else {"object": "list", "data": cards})
             except CallError as error:
                 record.fail(error.code.name, error.field)
                 response = statuses.refusal(error)

@@ -4,69 +4,94 @@ from collections.abc import AsyncIterator, Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
-from pydantic_core import PydanticCustomError, to_json
 
 from .. import limits
 from ..errors import invalid
 from ..generation.call import Call
-from ..generation.delta import TokenLogprob
 from ..generation.model import ServedModel
 from ..generation.query import Query
 from ..text.conversation import Chat, Message, Tool, ToolCall
-from .api import finish_reason, finite
+from . import chats
+from .api import finish_reason
 from .bodies import Fields, Integer, Many
+from .chats import ChatFields, Content, Grammar
 from .openai import Completion
 
 
-def _read_content(content: Any) -> Any:
-    if not isinstance(content, list):
-        return content
-    texts = [part.get("text") for part in content if isinstance(part, dict) and part.get("type") == "text"]
-    if len(texts) < len(content) or not all(isinstance(text, str) for text in texts):
-        raise PydanticCustomError("part", "has a part that is not text; only text is supported")
-    return "\n".join(map(str, texts))
+class CustomFormat(Fields):
+    grammar: Grammar = Grammar()
 
 
 class Function(Fields):
-    """As a tool declares it, a message calls it or tool_choice names it."""
+    """A function or a custom tool, as a tool declares it, a message calls it or tool_choice names it."""
 
-    name: str
+    name: str = ""
     description: str = ""
     parameters: dict[str, Any] = Field(default_factory=dict)
     strict: bool = False
     arguments: str = ""
+    format: CustomFormat = CustomFormat()
+    input: str = ""
 
 
-class FunctionItem(Fields):
-    type: Literal["function"] = "function"
-    function: Function
+class ToolItem(Fields):
+    type: Literal["function", "custom"] = "function"
+    function: Function = Function()
+    custom: Function = Function()
     id: str = ""
+
+    @property
+    def name(self) -> str:
+        return (self.custom if self.type == "custom" else self.function).name
+
+    def tool(self) -> Tool:
+        if self.type == "custom":
+            return chats.custom_tool(self.name, self.custom.description, self.custom.format.grammar)
+        function = self.function
+        return chats.function_tool(self.name, function.description, function.parameters, function.strict)
+
+    def call(self) -> ToolCall:
+        if self.type == "custom":
+            return ToolCall(self.id, self.name, chats.custom_arguments(self.custom.input))
+        return ToolCall(self.id, self.name, self.function.arguments or "{}")
 
 
 class ChatMessage(Fields):
     unsupported: ClassVar = {"audio": (), "function_call": ()}
 
     role: str
-    content: Annotated[str, BeforeValidator(_read_content)] = ""
-    tool_calls: Many[FunctionItem] = Field(default_factory=list, max_length=limits.TOOL_CALLS)
+    name: str = ""
+    content: Content = ""
+    refusal: str = ""
+    reasoning: str = ""
+    reasoning_content: str = ""
+    tool_calls: Many[ToolItem] = Field(default_factory=list, max_length=limits.TOOL_CALLS)
     tool_call_id: str = ""
 
     def message(self) -> Message:
-        role = "system" if self.role == "developer" else self.role
-        calls = [ToolCall(c.id, c.function.name, c.function.arguments or "{}") for c in self.tool_calls]
-        return Message(role, self.content, calls, self.tool_call_id)
+        return Message(
+            role="system" if self.role == "developer" else self.role,
+            content="\n".join(filter(None, (self.content, self.refusal))),
+            tool_calls=[item.call() for item in self.tool_calls],
+            tool_call_id=self.tool_call_id,
+            reasoning=self.reasoning or self.reasoning_content,
+            name=self.name,
+        )
+
+
+class AllowedTools(Fields):
+    mode: Literal["auto", "required"]
+    tools: Many[ToolItem]
 
 
 class ToolChoice(Fields):
-    type: Literal["none", "auto", "required", "function"]
-    function: Function | None = None
+    type: Literal["none", "auto", "required", "function", "custom", "allowed_tools"]
+    function: Function = Function()
+    custom: Function = Function()
+    allowed_tools: AllowedTools | None = None
 
 
-def _read_tool_choice(choice: Any) -> Any:
-    return {"type": choice} if isinstance(choice, str) else choice
-
-
-class ChatCompletion(Completion):
+class ChatCompletion(ChatFields, Completion):
     unsupported: ClassVar = {
         **Completion.unsupported,
         "audio": (),
@@ -77,7 +102,6 @@ class ChatCompletion(Completion):
         "functions": ([],),
         "modalities": (["text"],),
         "prompt_logprobs": (),
-        "reasoning_effort": (),
         "verbosity": ("medium",),
         "web_search_options": (),
     }
@@ -86,6 +110,7 @@ class ChatCompletion(Completion):
         "chat": "messages",
         "chat.": "",
         "chat.template_arguments": "chat_template_kwargs",
+        "chat.thinking": "reasoning_effort",
         "chat.require_tool_call": "tool_choice",
         "chat.allowed_tools": "tool_choice",
         "chat.tools[].name": "tools[].function.name",
@@ -98,12 +123,13 @@ class ChatCompletion(Completion):
     chunk_object = "chat.completion.chunk"
 
     messages: Annotated[Many[ChatMessage], Field(max_length=limits.CHAT_MESSAGES)]
-    tools: Many[FunctionItem] = Field(default_factory=list, max_length=limits.TOOLS)
-    tool_choice: Annotated[ToolChoice, BeforeValidator(_read_tool_choice)] = ToolChoice(type="auto")
+    tools: Many[ToolItem] = Field(default_factory=list, max_length=limits.TOOLS)
+    tool_choice: Annotated[ToolChoice, BeforeValidator(chats.typed)] = ToolChoice(type="auto")
     parallel_tool_calls: bool = True
     logprobs: bool = False
     top_logprobs: Integer = 0
-    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    reasoning_effort: str = ""
+    max_reasoning_tokens: Annotated[Integer, Field(ge=0)] | None = None
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
     add_special_tokens: bool = False  # The template adds them.
@@ -127,19 +153,26 @@ class ChatCompletion(Completion):
         return self.repeat([query])
 
     def _chat(self) -> Chat:
-        arguments = self.chat_template_kwargs
-        limits.check_bytes("chat_template_kwargs", len(to_json(arguments)), limits.TEMPLATE_ARGUMENT_BYTES)
-        chat = Chat([message.message() for message in self.messages], arguments, self.continue_final_message)
-        choice = self.tool_choice
-        if choice.type == "none":
-            return chat
-        chat.tools = [_tool(item.function) for item in self.tools]
+        chat = self.chat([message.message() for message in self.messages])
+        chat.continue_final_message = self.continue_final_message
         chat.single_tool_call = not self.parallel_tool_calls
-        chat.require_tool_call = choice.type != "auto"
-        if choice.type == "function":
-            if choice.function is None or not choice.function.name:
-                raise invalid("tool_choice.function.name", "is missing")
-            chat.allowed_tools, chat.single_tool_call = [choice.function.name], True
+        chat.reasoning_effort, chat.max_reasoning_tokens = self.reasoning_effort, self.max_reasoning_tokens
+        for index, item in enumerate(self.tools):
+            if item.type == "custom":
+                self.places[f"chat.tools[{index}]"] = f"tools[{index}].custom"
+        tools, choice = [item.tool() for item in self.tools], self.tool_choice
+        if choice.type == "allowed_tools":
+            if choice.allowed_tools is None:
+                raise invalid("tool_choice.allowed_tools", "is missing")
+            allowed = [item.name for item in choice.allowed_tools.tools]
+            chats.offer_tools(chat, tools, choice.allowed_tools.mode, allowed)
+        elif choice.type in ("function", "custom"):
+            if not (name := (choice.custom if choice.type == "custom" else choice.function).name):
+                raise invalid(f"tool_choice.{choice.type}.name", "is missing")
+            chats.offer_tools(chat, tools, "required", [name])
+            chat.single_tool_call = True
+        else:
+            chats.offer_tools(chat, tools, choice.type)
         return chat
 
     async def choice(self, index: int, call: Call, model: ServedModel) -> AsyncIterator[dict[str, Any]]:
@@ -148,35 +181,32 @@ class ChatCompletion(Completion):
             yield {"index": index, "delta": opening, "logprobs": None, "finish_reason": None}
         message: dict[str, Any] = {} if self.stream else {"role": "assistant"}
         pieces: list[str] = []
+        thought: list[str] = []
         logprobs: list[dict[str, Any]] = []
         tool_calls = 0
         async for delta in call:
             pieces.append(delta.text)
-            logprobs += [_logprob(e) | {"top_logprobs": list(map(_logprob, e.top))} for e in delta.logprobs]
+            thought.append(delta.reasoning)
+            logprobs += map(chats.logprob, delta.logprobs)
             for tool_call in delta.tool_calls:
                 position = {"index": tool_calls} if self.stream else {}
-                message.setdefault("tool_calls", []).append(position | _tool_call(tool_call))
+                message.setdefault("tool_calls", []).append(position | self._tool_call(tool_call))
                 tool_calls += 1
             if self.stream or delta.finish:
                 message["content"] = "".join(pieces) or (None if tool_calls else "")
+                if reasoning := "".join(thought):  # Clients know it under one name or the other.
+                    message["reasoning"] = message["reasoning_content"] = reasoning
                 yield {
                     "index": index,
                     "delta" if self.stream else "message": message,
                     "logprobs": {"content": logprobs} if self.logprobs else None,
                     "finish_reason": finish_reason(delta.finish),
                 }
-                message, pieces, logprobs = {}, [], []
+                message, pieces, thought, logprobs = {}, [], [], []
 
-
-def _tool(function: Function) -> Tool:
-    schema = to_json(function.parameters).decode() if function.parameters else ""
-    return Tool(function.name, function.description, schema, function.strict)
-
-
-def _tool_call(call: ToolCall) -> dict[str, Any]:
-    function = {"name": call.name, "arguments": call.arguments_json}
-    return {"id": call.id, "type": "function", "function": function}
-
-
-def _logprob(entry: TokenLogprob) -> dict[str, Any]:
-    return {"token": entry.text, "logprob": finite(entry.logprob), "bytes": list(entry.utf8)}
+    def _tool_call(self, call: ToolCall) -> dict[str, Any]:
+        if any(item.type == "custom" and item.name == call.name for item in self.tools):
+            custom = {"name": call.name, "input": chats.custom_input(call)}
+            return {"id": call.id, "type": "custom", "custom": custom}
+        function = {"name": call.name, "arguments": call.arguments_json}
+        return {"id": call.id, "type": "function", "function": function}

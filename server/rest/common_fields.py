@@ -1,4 +1,4 @@
-"""The fields that OpenAI's and LightLLM's requests have in common, and the queries that they make."""
+"""The fields that every API's requests have in common, and the queries that they make."""
 
 import secrets
 from collections.abc import Sequence
@@ -72,11 +72,12 @@ class CommonFields(Fields):
         return Text(prompt, self.add_special_tokens) if isinstance(prompt, str) else Tokens(prompt)
 
     def query(self, source: Text | Chat | Tokens) -> Query:
+        greedy = self.top_p == 0  # OpenAI and Anthropic take it, and keep only the likeliest token.
         return Query(
             source,
             sampling=SamplingChoices(
-                temperature=self.temperature,
-                top_p=self.top_p,
+                temperature=0 if greedy else self.temperature,
+                top_p=None if greedy else self.top_p,
                 top_k=0 if self.top_k == -1 else self.top_k,
                 min_p=self.min_p,
                 repetition_penalty=self.repetition_penalty,

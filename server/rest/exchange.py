@@ -36,24 +36,27 @@ class Endpoint:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, reply = Request(scope, receive), Reply(send)
         with self._generator.telemetry.observe(self._name, request.headers) as record:
-            record.generates = True
+            record.generates = self._api.generates
+            places: Mapping[str, str] = {}
             try:
-                await self._serve(request, reply, record)
+                caller = self._security.identify(request.headers.items())
+                body = await bodies.read(request, self._api)
+                places = body.places
+                await self._serve(caller, body, request, reply, record)
             except ClientDisconnect:
                 record.fail("CANCELLED")
             except CallError as error:
-                await self._refuse(error, reply, record)
+                await self._refuse(error, places, reply, record)
             except Exception:
                 log.exception("Cannot answer %s", self._name)
-                await self._refuse(server_fault(), reply, record)
+                await self._refuse(server_fault(), places, reply, record)
             record.http_status = reply.status
 
-    async def _serve(self, request: Request, reply: Reply, record: Record) -> None:
-        caller = self._security.identify(request.headers.items())
-        body = await bodies.read(request, self._api)
+    async def _serve(self, caller: Caller, body: Api, request: Request, reply: Reply, record: Record) -> None:
         answering = asyncio.create_task(self._answer(caller, body, request.headers, reply, record))
         # uvicorn cancels nothing when a connection is lost, and only tells those who ask.
         watching = asyncio.create_task(_cancel_on_disconnect(request.receive, answering))
+        pinging = asyncio.create_task(reply.keep_alive(body.ping))
         try:
             await answering
         except asyncio.CancelledError:
@@ -62,6 +65,7 @@ class Endpoint:
             raise
         finally:
             watching.cancel()
+            pinging.cancel()
 
     async def _answer(
         self, caller: Caller, body: Api, headers: Mapping[str, str], reply: Reply, record: Record
@@ -77,14 +81,16 @@ class Endpoint:
             reply.headers = {ID_HEADER: request_id, "x-request-id": request_id}
             await body.answer(calls, model, request_id, reply)
 
-    async def _refuse(self, error: CallError, reply: Reply, record: Record) -> None:
+    async def _refuse(
+        self, error: CallError, places: Mapping[str, str], reply: Reply, record: Record
+    ) -> None:
         record.fail(error.code.name, error.field)
-        content = to_json(self._api.describe(error))
+        content = self._api.describe(error, places)
         if reply.status is None:
             reply.headers |= statuses.headers_of(error)
-            await reply.json(content, statuses.status_of(error))
+            await reply.json(to_json(content), statuses.status_of(error))
         else:
-            await reply.event(content)
+            await self._api.interrupt(content, reply)
             await reply.close_stream()
 
 

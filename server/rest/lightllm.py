@@ -1,7 +1,7 @@
 """LightLLM's POST /generate and POST /generate_stream."""
 
 from collections import deque
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from itertools import zip_longest
 from typing import Annotated, Any, ClassVar
 
@@ -111,8 +111,8 @@ class Generate(Api):
         return False
 
     @classmethod
-    def describe(cls, error: CallError) -> dict[str, Any]:
-        content = super().describe(error)
+    def describe(cls, error: CallError, places: Mapping[str, str]) -> dict[str, Any]:
+        content = super().describe(error, places)
         return content | {"message": content["error"]["message"]}  # where LightLLM's users look for it
 
     def queries(self, model: ServedModel) -> Sequence[Query]:

@@ -9,7 +9,6 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field
 from pydantic_core import to_json
 
-from ..errors import invalid
 from ..generation.call import Call
 from ..generation.model import ServedModel
 from ..generation.query import ID_HEADER, Query, Text, Tokens
@@ -17,25 +16,13 @@ from ..text.constraints.kinds import JsonSchema
 from ..text.conversation import Chat
 from .api import Api
 from .bodies import Fields, Integer, OneOrMany
+from .chats import ANY_OBJECT, NamedSchema
 from .common_fields import CommonFields
 from .reply import Reply
 
 
 class StreamOptions(Fields):
     include_usage: bool = False
-
-
-class NamedSchema(Fields):
-    definition: dict[str, Any] = Field({}, alias="schema")
-    description: str = ""
-
-    def shown(self) -> str:
-        """OpenAI's description of the format is for the model too."""
-        own = self.definition.get("description")
-        both = f"{self.description}\n{own}" if own and own != self.description else self.description
-        return to_json(
-            self.definition | {"description": both} if self.description else self.definition
-        ).decode()
 
 
 class ResponseFormat(Fields):
@@ -46,10 +33,8 @@ class ResponseFormat(Fields):
         if self.type == "text":
             return None
         if self.type == "json_object":
-            return JsonSchema('{"type":"object"}')
-        if self.json_schema is None or "definition" not in self.json_schema.model_fields_set:
-            raise invalid("response_format.json_schema.schema", "is missing")
-        return JsonSchema(to_json(self.json_schema.definition).decode())
+            return JsonSchema(ANY_OBJECT)
+        return (self.json_schema or NamedSchema()).constraint("response_format.json_schema")
 
 
 class Completion(CommonFields, Api):
@@ -136,6 +121,7 @@ class Completion(CommonFields, Api):
             "completion_tokens": completion_tokens,
             "total_tokens": prompt_tokens + completion_tokens,
             "prompt_tokens_details": {"cached_tokens": sum(usage.cached_prompt_tokens for usage in prompts)},
+            "completion_tokens_details": {"reasoning_tokens": sum(c.usage.reasoning_tokens for c in calls)},
         }
 
 

@@ -17,6 +17,7 @@ _STATUSES = {
     Code.PERMISSION_DENIED: 403,
     Code.NOT_FOUND: 404,
     Code.ALREADY_EXISTS: 409,
+    Code.ABORTED: 422,
     Code.RESOURCE_EXHAUSTED: 429,
     Code.INTERNAL: 500,
     Code.UNAVAILABLE: 503,
@@ -49,21 +50,25 @@ def headers_of(error: CallError) -> dict[str, str]:
 
 
 def refusal(error: CallError) -> JSONResponse:
-    return JSONResponse(describe(error, {}), status_of(error), headers_of(error))
+    return JSONResponse(describe(error, {}, {}), status_of(error), headers_of(error))
 
 
-def describe(error: CallError, names: Mapping[str, str]) -> dict[str, Any]:
-    name_of = partial(_name_of, names)
+def describe(error: CallError, names: Mapping[str, str], places: Mapping[str, str]) -> dict[str, Any]:
+    name_of = partial(_name_of, names, places)
     message, field = error.message(name_of), name_of(error.field)
     kind = _TYPES.get(status_of(error), "invalid_request_error")
     return {"error": {"message": message, "type": kind, "param": field or None, "code": _code(error)}}
 
 
-def _name_of(names: Mapping[str, str], path: str) -> str:
+def _name_of(names: Mapping[str, str], places: Mapping[str, str], path: str) -> str:
     """The longest key that the path starts with, in whole steps, gives way to its value.
 
     In both, `[]` stands for any index. A key that ends in a dot is for the fields inside a message.
+    `places` come first, and have exact indexes. A key that starts with a dot is for a field inside one.
     """
+    holder, bracket, field = path.rpartition("]")
+    if place := places.get(holder + bracket):
+        return place + names.get(field, field)
     shape = _INDEX.sub("[]", path)
     for key in sorted(names, key=len, reverse=True):
         if shape == key or shape.startswith(key if key.endswith(".") else (f"{key}.", f"{key}[")):

@@ -1,6 +1,7 @@
 import pytest
 
 from tests import folders
+from tests.rest.agent import serve_agent
 from tests.rest.helpers import save_tool_llama, serve_http
 
 
@@ -23,3 +24,9 @@ def small_folder(tmp_path_factory):
     folder = folders.save_llama(tmp_path_factory.mktemp("small"), vocab_size=330)
     folders.add_sentencepiece(folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def agent_web(tmp_path_factory):
+    with serve_agent(tmp_path_factory.mktemp("agent")) as web:
+        yield web

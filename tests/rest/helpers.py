@@ -80,8 +80,21 @@ def read_events(response):
     assert response.status_code == 200, response.text
     assert response.headers["content-type"].startswith("text/event-stream")
     *blocks, rest = response.text.split("\n\n")
+    blocks = [block for block in blocks if block != ": ping"]
     assert rest == "" and all(block.startswith("data:") for block in blocks)
     return [data if data == "[DONE]" else json.loads(data) for data in (b[5:].strip() for b in blocks)]
+
+
+def read_named_events(response):
+    """Those of Responses and Messages, without pings."""
+    assert response.status_code == 200, response.text
+    events = []
+    for block in response.text.removesuffix("\n\n").split("\n\n"):
+        if not block.startswith((": ping", "event: ping")):
+            name, data = block.split("\n")
+            events.append(json.loads(data.removeprefix("data: ")))
+            assert name == f"event: {events[-1]['type']}"
+    return events
 
 
 def read_error(response, status):

@@ -59,7 +59,8 @@ BAD = [
     (CHAT, {"tool_choice": {"type": "function"}}, "tool_choice.function.name", "is missing"),
     (CHAT, {"tool_choice": "required"}, "tool_choice", "at least one of tools"),
     (CHAT, {"tools": [{"function": {"name": "a b"}}]}, "tools[0].function.name", "ASCII"),
-    (CHAT, {"tools": [{"type": "custom"}]}, "tools[0].type", "function"),
+    (CHAT, {"tools": [{"type": "web_search"}]}, "tools[0].type", "function"),
+    (CHAT, {"tools": [{"type": "custom"}]}, "tools[0].custom.name", "ASCII"),
     (CHAT, {"response_format": BAD_SCHEMA}, "response_format", "nonsense"),
     (
         CHAT,
@@ -69,7 +70,7 @@ BAD = [
     ),
     (LIGHT, {"parameters": {"regular_constraint": "("}}, "parameters.regular_constraint", ""),
     (LIGHT, {"inputs": ["a"]}, "inputs", "a string or a list of token ids"),
-    (LIGHT, {"parameters": {"do_sample": True, "top_p": 0}}, "parameters.top_p", "above 0"),
+    (LIGHT, {"parameters": {"do_sample": True, "top_p": 2}}, "parameters.top_p", "at most 1"),
     (LIGHT, {"parameters": {"max_new_tokens": 0}}, "parameters.max_new_tokens", "1"),
     (LIGHT, {"parameters": {"stop_sequences": [[1, 2]]}}, "parameters.stop_sequences[0]", "one token id"),
     ("/generate_stream", {"parameters": {"n": 2}}, "parameters.n", "must be 1"),
@@ -88,7 +89,6 @@ BAD = [
     (CHAT, {"functions": [{"name": "f"}]}, "functions", "not supported"),
     (CHAT, {"chat_template": "{{ 1 }}"}, "chat_template", "not supported"),
     (CHAT, {"guided_json": {}}, "guided_json", "not supported"),
-    (CHAT, {"reasoning_effort": "low"}, "reasoning_effort", "not supported"),
     (CHAT, {"add_generation_prompt": False}, "add_generation_prompt", "continue_final_message"),
     (LIGHT, {"parameters": {"allowed_token_ids": [1]}}, "parameters.allowed_token_ids", "not supported"),
     (LIGHT, {"parameters": {"best_of": 2}}, "parameters.best_of", "not supported"),
@@ -125,7 +125,7 @@ def test_harmless_fields_nulls_and_neutral_values_are_accepted(web, path):
 def test_an_oversized_prompt_is_refused_before_its_stream_starts(web):
     error = web.refusal(TEXT, prompt=[5] * 8190, max_tokens=10, stream=True)
     assert (error["param"], error["code"]) == ("prompt", "context_length_exceeded")
-    assert "8192: lower max_tokens to 2" in error["message"]
+    assert "8192 tokens: lower max_tokens to 2" in error["message"]
     assert (
         web.refusal(CHAT, messages=HELLO, max_tokens=8192, stream=True)["code"] == "context_length_exceeded"
     )

@@ -1,0 +1,1 @@
+"""OpenAI's Responses API, without its stored state: POST /v1/responses."""
