@@ -1,6 +1,7 @@
 """Runs the model over a batch, in the memory that it declares. It knows no request, so followers have one."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from enum import Enum, auto
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from ..cache.pools import PoolSizes
 from .batch import HostBatch
 from .graphs import Direct, Function, Graphs, Program
 from .rows import Rows
+from .threads import Threads
 
 
 class _Keys(Enum):
@@ -52,6 +54,8 @@ class Worker:
         self._memory = model.memory
         self._kv_dtype = kv_dtype
         self._loaded: list[Program] = []
+        self._loaded_tokens = 0
+        self._threads = Threads(torch.get_num_threads()) if self.device.type == "cpu" else None
         self.allocate(PoolSizes(1, 1, 1))
 
         layers = [layer for layer in self._memory.layers if isinstance(layer, KeysAndValues)]
@@ -94,12 +98,15 @@ class Worker:
         """Uploads what `run` will read."""
         self.rows.reuse(batch.prefixes)
         self._loaded = [self._upload(self._decoder, batch, self._decoder_plans)]
+        self._loaded_tokens = batch.inputs.shape[1]
         if batch.encoder is not None:
             self._loaded.insert(0, self._upload(self._encoder, batch.encoder, self._encoder_plans))
+            self._loaded_tokens += batch.encoder.inputs.shape[1]
 
     def run(self) -> None:
-        for program in self._loaded:
-            program.run()
+        with self._threads.adapting(self._loaded_tokens) if self._threads else nullcontext():
+            for program in self._loaded:
+                program.run()
 
     def recover(self, error: Exception) -> None:
         """Makes ready for the steps after one that failed. Raises if there can be none."""
