@@ -54,5 +54,8 @@ USER 1000:1000
 
 FROM base AS gpu
 COPY --from=build-gpu /opt/slotline /opt/slotline
-ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the driver under /usr/local/nvidia, and leaves it to the image to look there.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/nvidia/lib \
+    PATH=$PATH:/usr/local/nvidia/bin
 USER 1000:1000

@@ -13,7 +13,7 @@ from ..errors import StartupError, summarize
 # them for a fault in the file that it was reading.
 _NO_MEMORY = re.compile(
     r"^MemoryError|can(not|'t) allocate memory|bad_alloc|failed to map segment|can't start new thread",
-    re.IGNORECASE,
+    re.IGNORECASE | re.MULTILINE,
 )
 _NO_SPACE = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT))
 _MEMORY_LIMITS = {"ulimit -d": resource.RLIMIT_DATA, "ulimit -v": resource.RLIMIT_AS}
@@ -25,7 +25,7 @@ def explained() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if shortage := next(filter(None, map(_shortage, _chain(error))), None):
+        if shortage := _shortage(error):
             raise StartupError(shortage) from error
         if isinstance(error, StartupError):
             raise
@@ -41,8 +41,8 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__ or error.__context__
 
 
-def _shortage(error: BaseException) -> str | None:
-    words = f"{type(error).__name__}: {error}"
+def _shortage(error: Exception) -> str | None:
+    words = "\n".join(f"{type(cause).__name__}: {cause}" for cause in _chain(error))
     if _NO_MEMORY.search(words):
         limits = [
             f"Raise `{name}`, which is {limit >> 10} KiB. "
@@ -55,6 +55,6 @@ def _shortage(error: BaseException) -> str | None:
         )
     if os.strerror(errno.EMFILE) in words:
         return "Too many open files. Raise `ulimit -n`."
-    if any(phrase in words for phrase in _NO_SPACE) and not isinstance(error, StartupError):
-        return f"The disk is full ({error}). Make room, or move HF_HOME, XDG_CACHE_HOME or TMPDIR to another."
+    if any(phrase in words for phrase in _NO_SPACE) and "HF_HOME" not in words:  # A download names its own.
+        return "The disk is full. Make room, or move TMPDIR and the caches of compiled kernels to another."
     return None

@@ -38,6 +38,8 @@ def follow(settings: Settings, rank: int, parent_port: int = 0) -> NoReturn:
             else:
                 ranks = joining.join_parent(settings, checkpoint, rank, parent_port, _give_up)
             follower = build_follower(checkpoint, settings.engine, ranks)
+        if not parent_port and not settings.engine.random_weights:  # Its machine may have no leader.
+            checkpoint.files.mark_whole()
         logs.show_tracebacks(True)
         gc.freeze()
         follower.follow()

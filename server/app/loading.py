@@ -69,6 +69,8 @@ def _load(settings: Settings, on_loss: Callable[[str], None]) -> Loaded:
 
     ranks = lead(settings, checkpoint, on_loss) if settings.engine.tensor_parallel > 1 else None
     engine = build_engine(checkpoint, settings.engine, ranks)
+    if not settings.engine.random_weights:
+        checkpoint.files.mark_whole()
     compiler = Compiler(tokenizer, vocab_size, eos_ids) if tokenizer and eos_ids else None
     model = ServedModel(settings.name, engine.info, eos_ids, defaults, tokenizer, chat_template, compiler)
     return Loaded(engine, model, ranks)

@@ -1,7 +1,10 @@
 """A checkpoint's files: a folder, or one commit of a hub repository that is downloaded as it is read."""
 
+import errno
 import json
 import logging
+import os
+import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,6 +13,8 @@ from typing import Any
 
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
+from huggingface_hub.file_download import repo_folder_name
+from huggingface_hub.utils import WeakFileLock  # type: ignore[attr-defined]
 
 from ..errors import StartupError
 
@@ -26,11 +31,12 @@ class Files:
     listed: frozenset[str] = frozenset()  # a commit's files, whether or not they are in the folder yet
     online: bool = False  # whether they can be downloaded
     remedy: str = "Download or copy the model again."  # for a file that is missing
+    stale_ref: Path | None = None  # the cache's record of the revision, while that names an older commit
 
     @classmethod
     def open(cls, source: str, revision: str | None, signs: Sequence[str] = ("config.json",)) -> "Files":
         """A repository must have one of the files in `signs`."""
-        path = Path(source).expanduser()
+        path = Path(os.path.expanduser(source))  # noqa: PTH111 - which raises for ~nobody
         if path.is_dir():
             if revision:
                 raise StartupError(
@@ -60,7 +66,7 @@ class Files:
         if not path.is_file():
             if not (self.online and name in self.listed):
                 raise StartupError(f"{name} is missing from {self.folder}. {self.remedy}")
-            path = _download(self.source, name, self.folder.name)
+            path = _download(self.source, name, self.folder.name, has_older=self.stale_ref is not None)
         try:
             with path.open("rb") as file:
                 start = file.read(len(_LFS_POINTER))
@@ -71,6 +77,11 @@ class Files:
                 f"{path} is a Git LFS pointer, not the file. Run `git lfs pull` in its folder."
             )
         return path
+
+    def mark_whole(self) -> None:
+        """All that is needed has been read, so a start without the hub may take this commit from now on."""
+        if self.stale_ref is not None:
+            _save(self.stale_ref, self.folder.name)
 
     def text(self, name: str) -> str:
         """Without the byte order mark and the line endings that editors on Windows add."""
@@ -113,11 +124,30 @@ def _open_repository(name: str, revision: str | None, signs: Sequence[str]) -> F
     sign = next((sign for sign in signs if sign in names), None)
     if sign is None:
         raise StartupError(f"{name} has no {signs[0]}. Choose a repository in the transformers format.")
-    # Asking by the revision's name records its commit in the cache, for a later start without the hub.
-    folder = _download(name, sign, revision).parent
-    with suppress(OSError):  # The cache may be read-only.
-        _listing(folder).write_text(json.dumps(names))
-    return Files(name, folder, frozenset(names), online=True)
+    cache = Path(hub.constants.HF_HUB_CACHE, repo_folder_name(repo_id=name, repo_type="model"))
+    _remove_partial_files(cache)
+    # Asking by the revision's name records its commit at once, for a later start without the hub. That must
+    # wait if the record names an older commit, which may be the only whole one.
+    ref = cache / "refs" / (revision or "main")
+    has_older = ref.is_file() and ref.read_text() != info.sha
+    folder = _download(name, sign, info.sha if has_older else revision, has_older).parent
+    _save(_listing(folder), json.dumps(names))
+    return Files(name, folder, frozenset(names), online=True, stale_ref=ref if has_older else None)
+
+
+def _remove_partial_files(cache: Path) -> None:
+    """Each download that is killed leaves one, which the hub's client neither resumes nor deletes."""
+    for partial in cache.glob("blobs/*.*.incomplete"):
+        lock = cache.parent / ".locks" / cache.name / f"{partial.name.partition('.')[0]}.lock"
+        with suppress(OSError), WeakFileLock(lock, timeout=0.1):  # A download that is under way holds it.
+            partial.unlink()
+
+
+def _save(path: Path, text: str) -> None:
+    """Whole or not at all: the disk may be full, or the cache read-only."""
+    with suppress(OSError), tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        Path(scratch, "new").write_text(text)
+        Path(scratch, "new").replace(path)
 
 
 def _listing(snapshot: Path) -> Path:
@@ -125,11 +155,12 @@ def _listing(snapshot: Path) -> Path:
     return snapshot.parent.parent / f"slotline-{snapshot.name}.json"
 
 
-def _download(name: str, file: str, revision: str | None) -> Path:
+def _download(name: str, file: str, revision: str | None, has_older: bool) -> Path:
     try:
         return Path(hub.hf_hub_download(name, file, revision=revision))
     except Exception as error:
-        raise StartupError(f"Cannot download {file}. {_explain(error, name, revision)}") from error
+        older = " With HF_HUB_OFFLINE=1, the older commit in the cache is served." if has_older else ""
+        raise StartupError(f"Cannot download {file}. {_explain(error, name, revision)}{older}") from error
 
 
 def _explain(error: Exception, name: str, revision: str | None) -> str:
@@ -145,7 +176,8 @@ def _explain(error: Exception, name: str, revision: str | None) -> str:
             f"The hub answered HTTP {error.response.status_code} for {name}, and there is no cached copy. "
             "Check the name and HF_TOKEN, or try again later."
         )
-    if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
+    is_local = isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError)
+    if is_local or os.strerror(errno.ENOSPC) in str(error):  # Xet's downloader gives only the words.
         return f"The hub's cache cannot be written: {error}. Make room, or set HF_HOME to another folder."
     return (
         f"The hub is unreachable ({error}), and there is no cached copy of {name}. "

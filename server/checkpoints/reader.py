@@ -18,6 +18,8 @@ from .tensor_files import TensorFiles
 
 # Older versions of transformers saved rotary frequencies and causal masks beside the weights.
 _BUFFERS = r"\.inv_freq$|\.(attn|attention)\.(masked_)?bias$"
+# Training leaves these: PPO's value head, and heads for multiple choice and for Medusa's drafts.
+_OTHER_HEADS = r"^(v_head|value_head|multiple_choice_head|medusa_head)\."
 _DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -46,7 +48,9 @@ class Reader:
         # From the family's names to the checkpoint's own.
         self._names = {re.sub(f"^(?:{tensor_names.prefix})", "", name): name for name in shards.paths}
         harmless = re.compile(
-            "|".join(filter(None, (_BUFFERS, tensor_names.unused, fp8.UNUSED if format else "")))
+            "|".join(
+                filter(None, (_BUFFERS, _OTHER_HEADS, tensor_names.unused, fp8.UNUSED if format else ""))
+            )
         )
         self._unread = {name for name in shards.paths if not harmless.search(name)}
 

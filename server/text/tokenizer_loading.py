@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..errors import StartupError
+from . import tekken
 from .chat import ChatTemplate
 from .tokenizer import Tokenizer
 
@@ -15,7 +16,8 @@ if TYPE_CHECKING:
     from ..checkpoints.files import Files
 
 _SETTINGS, _WHOLE = "tokenizer_config.json", "tokenizer.json"
-_SIGNS = (_SETTINGS, _WHOLE, "tokenizer.model", "spiece.model", "vocab.json")  # that there is a tokenizer
+_OLD_TEMPLATE = "chat_template.json"  # where the processors of models that take images used to keep theirs
+_SIGNS = (_SETTINGS, _WHOLE, "tokenizer.model", "spiece.model", "vocab.json", tekken.FILE)  # of a tokenizer
 _COMMON_FILES = (
     "tokenizer*.json",
     "special_tokens_map.json",
@@ -23,7 +25,7 @@ _COMMON_FILES = (
     "chat_template.jinja",
     "additional_chat_templates/*.jinja",
 )
-_VOCABULARY_FILES = ("*.model", "*.tiktoken", "*vocab*.*", "merges.txt", "tekken.json")
+_VOCABULARY_FILES = ("*.model", "*.tiktoken", "*vocab*.*", "merges.txt")
 _TEXT_SUFFIXES = (".json", ".jinja", ".txt", ".tiktoken", ".py")
 _REMEDY = "Restore the tokenizer's files, or name another tokenizer with --tokenizer."
 
@@ -63,6 +65,8 @@ def load_tokenizer(checkpoint: "Checkpoint", name: str | None, trust_remote_code
     # Given no vocabulary file, transformers makes a tokenizer of special tokens alone.
     if not any(tokenizer.spell(token, keep_special=False).strip() for token in tokenizer.encode("a", False)):
         raise StartupError(f"The tokenizer of {files.source} has no vocabulary. {_REMEDY}")
+    if files is not checkpoint.files:
+        files.mark_whole()
     return tokenizer
 
 
@@ -76,7 +80,7 @@ def _from_pretrained(
     is_built_in = hasattr(transformers, kind) or hasattr(transformers, kind.removesuffix("Fast"))
     has_code = (isinstance(code, list) or "AutoTokenizer" in code) and (trust_code or not is_built_in)
     # A named class would keep only the vocabulary of tokenizer.json, and split and join text in its own way.
-    is_whole = files.has(_WHOLE) and not has_code
+    is_whole = (files.has(_WHOLE) or files.has(tekken.FILE)) and not has_code
     patterns = [*_COMMON_FILES, *(() if is_whole else _VOCABULARY_FILES)]
     if has_code and trust_code:
         patterns.append("*.py")
@@ -84,8 +88,14 @@ def _from_pretrained(
     arguments = {key: value for key, value in corrections.items() if key != "tokenizer_class"}
     with tempfile.TemporaryDirectory(prefix="slotline-") as scratch:
         folder = Path(scratch, "tokenizer")  # transformers keeps a copy of a tokenizer's code under this name
+        folder.mkdir()
         for name in sorted(files.matching(*patterns)):
             _copy(files, name, folder / name)
+        if files.has(_OLD_TEMPLATE) and not settings.get("chat_template"):
+            settings = settings | {"chat_template": files.json(_OLD_TEMPLATE).get("chat_template")}
+        if is_whole and not files.has(_WHOLE):
+            stated = {key: value for key, value in settings.items() if value is not None}
+            settings = tekken.convert(files.json(tekken.FILE), folder / _WHOLE) | stated
         (folder / _SETTINGS).write_text(json.dumps(settings | corrections))
         if is_whole:
             return transformers.TokenizersBackend.from_pretrained(folder, **arguments)

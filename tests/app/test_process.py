@@ -18,6 +18,7 @@ from tests.e2e.conftest import bare_folder  # noqa: F401
 from tests.e2e.helpers import ENDLESS
 from tests.serving import (
     PATIENCE,
+    SMOL,
     Connection,
     joined,
     serve_command,
@@ -141,3 +142,11 @@ def test_a_tilde_in_any_files_variable_is_the_home_folder(monkeypatch, tmp_path)
     assert {settings.chat_template, settings.api_key_file, *vars(settings.tls).values()} == {
         tmp_path / "file"
     }
+
+
+def test_too_little_memory_is_not_blamed_on_the_model():
+    command = ["sh", "-c", 'ulimit -d 900000; exec "$@"', "sh", *serve_command(SMOL, "--dtype", "float32")]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+    assert result.returncode == 1
+    assert re.search(r"Cannot start\. Not enough memory.*--dtype bfloat16", result.stderr)
+    assert len(result.stderr.splitlines()) <= 4

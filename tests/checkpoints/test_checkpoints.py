@@ -11,7 +11,7 @@ from slotline.server.checkpoints.checkpoint import Checkpoint
 from slotline.server.errors import StartupError
 
 from tests.models.direct import assert_matches, edited_copy, load, logprobs
-from tests.models.tiny import tiny
+from tests.models.tiny import CONTEXT, tiny
 
 WEIGHTS = "model.safetensors"
 
@@ -47,6 +47,15 @@ def test_old_spellings(tmp_path):
     buffers = {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(40)}
     drop = ["rope_parameters", "dtype", "max_position_embeddings", "mlp_bias", "attention_bias"]
     assert_matches(load(rewritten("llama", tmp_path, lambda t: t | buffers, drop=drop, **old)), tiny("llama"))
+
+
+def test_a_head_that_training_left_is_skipped(tmp_path):
+    head = {"v_head.summary.weight": torch.ones(1, 240), "v_head.summary.bias": torch.ones(1)}
+    assert_matches(load(rewritten("llama", tmp_path, lambda t: t | head)), tiny("llama"))
+
+
+def test_ministrals_context_ends_where_its_queries_would_be_scaled():
+    assert Checkpoint.open(str(tiny("ministral3").folder)).spec.context_length == CONTEXT
 
 
 def test_config_with_a_byte_order_mark(tmp_path):

@@ -1,13 +1,17 @@
 """Models by name, from a stand-in for the hub on loopback."""
 
+import errno
 import hashlib
 import json
+import os
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest import mock
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, file_download
+from huggingface_hub.utils import WeakFileLock
 from slotline.server.checkpoints.checkpoint import Checkpoint
 from slotline.server.errors import StartupError
 from slotline.server.text.tokenizer_loading import load_tokenizer
@@ -15,15 +19,17 @@ from slotline.server.text.tokenizer_loading import load_tokenizer
 from tests import folders
 from tests.models.direct import assert_matches, load
 from tests.models.tiny import tiny
+from tests.serving import serve
 
 NAME, COMMIT = "org/tiny", "c0ffee00" * 5
 
 
 class Hub(BaseHTTPRequestHandler):
-    """Serves `server.files` as NAME, unless `server.trouble` is "down", "gated", "busy" or a file's name."""
+    """Serves `server.files` as NAME, unless `server.trouble` names a fault, or a file to refuse."""
 
     def do_GET(self):
         path, trouble = self.path.partition("?")[0], self.server.trouble
+        commit = self.server.commit
         if trouble == "down":
             self.close_connection = True
         elif trouble == "busy":
@@ -34,7 +40,7 @@ class Hub(BaseHTTPRequestHandler):
             self.answer(404, {"X-Error-Code": "RevisionNotFound"})
         elif path.startswith("/api/models/"):  # anyone may list a gated model's files
             files = [{"rfilename": name} for name in self.server.files]
-            self.answer(200, body=json.dumps({"id": NAME, "sha": COMMIT, "siblings": files}).encode())
+            self.answer(200, body=json.dumps({"id": NAME, "sha": commit, "siblings": files}).encode())
         elif trouble == "gated":
             self.answer(403, {"X-Error-Code": "GatedRepo"})
         elif path.endswith(f"/{trouble}"):
@@ -45,7 +51,7 @@ class Hub(BaseHTTPRequestHandler):
             if self.command == "GET":
                 self.server.downloads.append(name)
             self.server.revisions.add(revision)
-            self.answer(200, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha256(body).hexdigest()}, body)
+            self.answer(200, {"X-Repo-Commit": commit, "ETag": hashlib.sha256(body).hexdigest()}, body)
 
     do_HEAD = do_GET
 
@@ -55,7 +61,7 @@ class Hub(BaseHTTPRequestHandler):
             self.send_header(name, value)
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body)
+            self.wfile.write(b"" if self.server.trouble == "cut" and "safetensors" in self.path else body)
 
     def log_message(self, *arguments):
         pass
@@ -67,6 +73,7 @@ def hub(tmp_path, monkeypatch):
         server.files = {path.name: path.read_bytes() for path in tiny("llama").folder.iterdir()}
         server.files |= {"pytorch_model.bin": b"1", "consolidated.safetensors": b"2", "tokenizer.json": b"3"}
         server.trouble, server.downloads, server.revisions = None, [], set()
+        server.commit = COMMIT
         address = f"http://127.0.0.1:{server.server_port}"
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
@@ -123,6 +130,39 @@ def test_a_cached_copy_without_its_weights_blames_the_hub(hub):
     hub.trouble = "down"
     with pytest.raises(StartupError, match=r"model.safetensors is missing.*did not answer"):
         load(NAME)
+
+
+@pytest.mark.parametrize(("fault", "cause"), [("cut", "Check the network"), ("full", "Make room")])
+def test_an_older_commit_serves_offline_until_the_newer_is_whole(hub, monkeypatch, tmp_path, fault, cause):
+    def answer(trouble):
+        hub.trouble = trouble
+        with serve(NAME, "--device", "cpu", "--kv-slots", 64) as server:
+            return server.generate(tokens={"ids": [5, 6, 7]}, max_new_tokens=4).token_ids
+
+    del hub.files["tokenizer.json"]
+    older = answer(None)
+    hub.commit = "decaf000" * 5
+    hub.files |= {path.name: path.read_bytes() for path in tiny("gemma").folder.iterdir()}
+    with monkeypatch.context() as patch, pytest.raises(StartupError, match=f"{cause}.*HF_HUB_OFFLINE=1"):
+        sleep = time.sleep
+        patch.setattr(time, "sleep", lambda seconds: sleep(min(seconds, 0.01)))  # between retries
+        if fault == "full":
+            Checkpoint.open(NAME)  # The small files fit.
+            full = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            patch.setattr(file_download, "http_get", mock.Mock(side_effect=full))
+        answer(fault)
+    assert answer("down") == older
+    assert not list(tmp_path.rglob("*.incomplete"))
+    assert older != answer(None) == answer("down")
+
+
+def test_what_killed_downloads_left_is_removed_and_a_live_one_is_not(hub, tmp_path):
+    cache = Checkpoint.open(NAME).files.folder.parents[1]
+    for name in ("dead.1", "dead.2", "live.1"):
+        (cache / "blobs" / f"{name}.incomplete").touch()
+    with WeakFileLock(tmp_path / ".locks" / cache.name / "live.lock"):
+        Checkpoint.open(NAME)
+    assert [path.name for path in cache.rglob("*.incomplete")] == ["live.1.incomplete"]
 
 
 @pytest.fixture

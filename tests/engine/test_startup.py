@@ -4,7 +4,9 @@ import re
 import subprocess
 import sys
 import warnings
+from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import psutil
 import pytest
@@ -19,10 +21,10 @@ GIB = 1 << 30
 
 
 @pytest.fixture
-def machine(monkeypatch):
+def machine(monkeypatch, tmp_path):
     """Stands in for what torch and nvidia-smi say of the GPUs."""
 
-    def describe(card=None, usable=True, complaint=None, cuda="13.0"):
+    def describe(card=None, usable=True, complaint=None, cuda="13.0", smi=None):
         def is_available():
             if complaint:
                 warnings.warn(complaint, stacklevel=1)
@@ -30,8 +32,8 @@ def machine(monkeypatch):
 
         listing = SimpleNamespace(stdout=b"GPU 0: a card" if card else b"No devices were found")
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-        monkeypatch.setattr(hardware.shutil, "which", lambda name: name)
-        monkeypatch.setattr(subprocess, "run", lambda *_, **__: listing)
+        monkeypatch.setattr(hardware, "_DEVICES", tmp_path)
+        monkeypatch.setattr(subprocess, "run", mock.Mock(return_value=listing, side_effect=smi))
         monkeypatch.setattr(torch.version, "cuda", cuda)
         monkeypatch.setattr(torch.cuda, "is_available", is_available)
         monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
@@ -56,6 +58,7 @@ def test_auto_takes_the_cpu_where_there_is_no_gpu(machine):
         ("cuda", {}, "No NVIDIA GPU is visible"),
         ("auto", {"card": H100, "usable": False, "complaint": "The driver is too old"}, "driver is too old"),
         ("auto", {"card": H100, "usable": False, "cuda": None}, "no CUDA support"),
+        ("auto", {"card": H100, "usable": False, "smi": subprocess.TimeoutExpired("", 1)}, "host shows one"),
         ("auto", {"card": V100}, "V100 has compute capability 7.0"),
     ],
 )
@@ -64,6 +67,20 @@ def test_an_unusable_gpu_never_falls_back_to_the_cpu(machine, flag, found, cause
     with pytest.raises(StartupError, match=f"(?s){cause}.*--device cpu"):
         hardware.choose_device(flag)
     assert hardware.choose_device("cpu").type == "cpu"
+
+
+def test_a_device_file_shows_a_gpu_whose_driver_is_off_the_paths(machine, tmp_path):
+    machine(card=H100, usable=False, smi=FileNotFoundError())
+    (tmp_path / "nvidiactl").touch()
+    assert hardware.choose_device("auto").type == "cpu"
+    (tmp_path / "nvidia3").touch()
+    with pytest.raises(StartupError, match=r"(?s)host shows one.*LD_LIBRARY_PATH"):
+        hardware.choose_device("auto")
+
+
+def test_the_gpu_image_looks_where_gke_mounts_the_driver():
+    stage = (Path(__file__).parents[2] / "Dockerfile").read_text().partition("FROM base AS gpu")[2]
+    assert "/usr/local/nvidia/lib64" in re.search(r"LD_LIBRARY_PATH=(\S+)", stage)[1].split(":")
 
 
 def test_a_triton_that_cannot_compile_is_found_before_loading(machine, monkeypatch):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from slotline.server.kernels import cpu, reference
-from slotline.server.kernels.cpu import library, products
+from slotline.server.kernels.cpu import gemm, library
 from slotline.server.kernels.interface import Heads, Norm, Scoring, Spans
 
 from .conftest import Target, exact
@@ -73,7 +73,7 @@ def test_linear(target, kind, count, rows, depth):
     )
 
     strips = cpu.prepare(weight)
-    assert isinstance(strips, products.Strips)
+    assert isinstance(strips, gemm.Strips)
     into = {name: buffer[:count] for name, buffer in buffers.items()}
     actual = cpu.linear(x, strips, bias, norm=norm, **shared, **into)
     target.check(actual, expected)
@@ -213,3 +213,13 @@ def test_a_second_start_compiles_nothing(unloaded, monkeypatch, tmp_path):
     library.library.cache_clear()
     assert library.library(torch.float32) is not None
     assert [path.stat().st_ino for path in built.parent.iterdir()] == [identity]
+
+
+def test_a_damaged_library_is_rebuilt(unloaded, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    built = library._compiled([*library._GCC, "-DBFLOAT16=0"])
+    size = built.stat().st_size
+    for content in (b"", built.read_bytes()[:6000]):
+        built.write_bytes(content)
+        assert library._compiled([*library._GCC, "-DBFLOAT16=0"]).stat().st_size == size
+    assert library.library(torch.float32).lanes

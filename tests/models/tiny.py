@@ -67,6 +67,13 @@ _SHARED_EXPERT = {
     "num_experts_per_tok": 3,
 }
 _QWEN_VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 240}
+_MISTRAL3 = {"vision_config": _VISION | {"model_type": "pixtral"}, "tie_word_embeddings": False}
+_MINISTRAL3 = LLAMA | {
+    "model_type": "ministral3",
+    "max_position_embeddings": 16 * CONTEXT,
+    "rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 16.0, "llama_4_scaling_beta": 0.1}
+    | {"original_max_position_embeddings": CONTEXT, "mscale": 1.0, "mscale_all_dim": 1.0},
+}
 _T5 = _TOKENS | {
     "d_model": 240,
     "d_ff": 328,
@@ -87,6 +94,8 @@ _RECIPES = {
         LLAMA | {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
     ),
     "mistral": ("mistral", _WINDOWED),
+    "mistral3": ("mistral3", _MISTRAL3 | {"text_config": LLAMA | {"model_type": "mistral"}}),
+    "ministral3": ("mistral3", _MISTRAL3 | {"text_config": _MINISTRAL3, "tie_word_embeddings": True}),
     "mixtral": ("mixtral", _WINDOWED | {"intermediate_size": 72, "num_local_experts": 5}),
     "qwen2": ("qwen2", _QWEN | {"num_attention_heads": 7, "num_key_value_heads": 1, "head_dim": 96}),
     "qwen3": ("qwen3", _QWEN),

@@ -4,7 +4,7 @@ import logging
 import math
 import os
 import re
-import shutil
+import resource
 import subprocess
 import warnings
 from pathlib import Path
@@ -17,6 +17,8 @@ from ...errors import StartupError
 log = logging.getLogger(__name__)
 
 _CGROUP = Path("/sys/fs/cgroup")
+_DEVICES = Path("/dev")
+_SMI_SECONDS = 30
 _USE_THE_CPU = "or pass --device cpu to serve on the CPU"
 
 
@@ -35,17 +37,29 @@ def choose_device(name: str, local_rank: int = 0) -> torch.device:
         return torch.device("cpu")
     if torch.version.cuda is None:
         raise StartupError(f"This build of torch has no CUDA support. Install a CUDA build, {_USE_THE_CPU}.")
-    cause = str(complaints[0].message).splitlines()[0] if complaints else "No NVIDIA GPU is visible."
+    cause = (
+        "The host shows one, but libcuda.so.1 does not." if _has_nvidia_gpu() else "No NVIDIA GPU is visible."
+    )
+    if complaints:
+        cause = str(complaints[0].message).splitlines()[0]
     raise StartupError(
-        f"torch cannot use a GPU: {cause}\nIt needs a driver for CUDA {torch.version.cuda} and, in a "
-        f"container, `--gpus`. Provide them, {_USE_THE_CPU}."
+        f"torch cannot use a GPU: {cause}\nIt needs a driver for CUDA {torch.version.cuda} on the "
+        f"library path (LD_LIBRARY_PATH) and, in a container, `--gpus`. Provide them, {_USE_THE_CPU}."
     )
 
 
 def _has_nvidia_gpu() -> bool:
-    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not shutil.which("nvidia-smi"):
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return False
-    return subprocess.run(["nvidia-smi", "-L"], capture_output=True, check=False).stdout.startswith(b"GPU")
+    if any(_DEVICES.glob("nvidia[0-9]*")):  # even where nvidia-smi is off the path, or its driver is broken
+        return True
+    try:  # WSL has no such file.
+        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, check=False, timeout=_SMI_SECONDS)
+    except OSError:
+        return False
+    except subprocess.TimeoutExpired:  # on a GPU that has hung
+        return True
+    return listing.stdout.startswith(b"GPU")
 
 
 def _checked_gpu(index: int, local_rank: int) -> torch.device:
@@ -81,6 +95,9 @@ def free_bytes(device: torch.device) -> int:
     if limit := _cgroup_numbers("memory.max") or _cgroup_numbers("memory/memory.limit_in_bytes"):
         # Not the cgroup's own usage, which counts file cache that the kernel would give back.
         free = min(free, limit[0] - psutil.Process().memory_info().rss)
+    for kind, used in ((resource.RLIMIT_DATA, "data"), (resource.RLIMIT_AS, "vms")):  # ulimit -d and -v
+        if (most := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            free = min(free, most - getattr(psutil.Process().memory_info(), used, 0))
     return max(0, free)
 
 

@@ -70,15 +70,25 @@ def _compiled(gcc: list[str]) -> Path:
     # The compiler's macros name its version and this processor's instructions, so hosts can share a cache.
     macros = sorted(_run(*gcc, "-dM", "-E", "-x", "c", os.devnull).splitlines())
     key = hashlib.sha256(repr([gcc, macros, [source.read_bytes() for source in _SOURCES]]).encode())
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "slotline")
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "slotline").expanduser()
     path = folder / f"{key.hexdigest()[:32]}.so"
-    if not path.exists():
+    if not _is_whole(path):
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as scratch:  # other servers may be starting too
             built = Path(scratch, path.name)
             _run(*gcc, "-shared", "-fPIC", "-o", built, *(s for s in _SOURCES if s.suffix == ".c"), "-lm")
+            code = built.read_bytes()
+            built.write_bytes(
+                code + hashlib.sha256(code).digest()
+            )  # The loader ignores what follows the code.
             built.replace(path)
     return path
+
+
+def _is_whole(path: Path) -> bool:
+    """A power cut can leave a file short, and loading that would kill the process with SIGBUS."""
+    content = path.read_bytes() if path.exists() else b""
+    return hashlib.sha256(content[:-32]).digest() == content[-32:]
 
 
 def _run(*command: str | Path) -> str:
