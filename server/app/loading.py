@@ -72,5 +72,7 @@ def _load(settings: Settings, on_loss: Callable[[str], None]) -> Loaded:
     if not settings.engine.random_weights:
         checkpoint.files.mark_whole()
     compiler = Compiler(tokenizer, vocab_size, eos_ids) if tokenizer and eos_ids else None
-    model = ServedModel(settings.name, engine.info, eos_ids, defaults, tokenizer, chat_template, compiler)
+    model = ServedModel(
+        settings.name, engine.info, eos_ids, defaults, tokenizer, chat_template, compiler, settings.aliases
+    )
     return Loaded(engine, model, ranks)
