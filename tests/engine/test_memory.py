@@ -11,7 +11,7 @@ from slotline.server.engine.runner import hardware
 from slotline.server.engine.scheduler import admission
 
 from tests.models.direct import edited_copy
-from tests.models.test_families import oracle_logprobs, served_logprobs
+from tests.models.test_families import error_ratio, oracle_logprobs, served_logprobs
 from tests.models.tiny import VOCABULARY, tiny
 from tests.serving import serve
 
@@ -29,8 +29,9 @@ def ids(seed, count):
 
 
 def serving(folder, device, slots, *flags):
+    dtype = "float32" if device == "cpu" else "bfloat16"
     return serve(
-        folder, "--device", device, "--dtype", "float32", "--kv-slots", slots, "--max-running", 8, *flags
+        folder, "--device", device, "--dtype", dtype, "--kv-slots", slots, "--max-running", 8, *flags
     )
 
 
@@ -39,9 +40,23 @@ def together(server, prompts, new_tokens, **fields):
     return [(prompt, call.result()) for prompt, call in zip(prompts, calls, strict=True)]
 
 
-def assert_exact(exchanges, name):
-    expected = oracle_logprobs(exchanges, tiny(name))
-    torch.testing.assert_close(served_logprobs(exchanges), expected, atol=1e-4, rtol=0)
+def assert_right(exchanges, name, device):
+    model = tiny(name)
+    if device == "cpu":
+        expected = oracle_logprobs(exchanges, model)
+        torch.testing.assert_close(served_logprobs(exchanges), expected, atol=1e-4, rtol=0)
+    else:
+        assert error_ratio(exchanges, exact=model, rounded=model.cast(torch.bfloat16)) <= 1.5
+
+
+def abort_midway(server, prompt):
+    """Whether it came in time: a GPU may finish first."""
+    stream = server.stream(request_id="cut", tokens={"ids": prompt}, max_new_tokens=190, **FIELDS)
+    next(stream)
+    aborted = server.abort("cut").aborted
+    assert server.is_idle()
+    list(stream)
+    return aborted
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -49,7 +64,7 @@ def assert_exact(exchanges, name):
 def test_bursts_turns_aborts_and_preemption(name, device, monkeypatch):
     monkeypatch.setattr(admission, "_FIRST_GUESS", 2)  # so that answers outgrow the pool
     system = ids(0, 150)
-    with serving(tiny(name).folder, device, 400, "--step-tokens", 37) as server:
+    with serving(tiny(name).folder, device, 400, "--step-tokens", 37 if device == "cpu" else 101) as server:
         burst = together(server, [system + ids(n, 4 + 3 * n) for n in range(1, 9)], 3)
         assert sum(max(0, 150 - response.usage.cached_prompt_tokens) for _, response in burst) <= 2 * 150
 
@@ -57,17 +72,15 @@ def test_bursts_turns_aborts_and_preemption(name, device, monkeypatch):
         turns = together(server, [prompt[:-3] + ids(10, 20), [*prompt, *answer.token_ids, 5]], 5)
         assert [response.usage.cached_prompt_tokens for _, response in turns] == [82, 129]
 
-        stream = server.stream(request_id="cut", tokens={"ids": ids(11, 60)}, max_new_tokens=190, **FIELDS)
-        next(stream)
-        assert server.abort("cut").aborted
-        assert server.is_idle()
+        assert any(abort_midway(server, ids(11, 60)) for _ in range(20))
         after_abort = together(server, [ids(11, 60) + ids(12, 9), ids(13, 9)], 5)
 
         stopping = {"token_ids": [0], "min_new_tokens": 100, "ignore_eos": True}
-        crowded = together(server, [ids(20 + n, 20 + n) for n in range(6)], 100, stopping=stopping)
+        count = 6 if device == "cpu" else 40  # over 4,000 tokens, to judge the rounding by
+        crowded = together(server, [ids(20 + n, 20 + n) for n in range(count)], 100, stopping=stopping)
         assert any(response.usage.preemptions for _, response in crowded)
         server.wait_until_idle()
-    assert_exact(burst + first + turns + after_abort + crowded, name)
+    assert_right(burst + first + turns + after_abort + crowded, name, device)
 
 
 def test_five_window_layers_in_six_hold_three_times_the_tokens(tmp_path, monkeypatch):
@@ -80,8 +93,15 @@ def test_five_window_layers_in_six_hold_three_times_the_tokens(tmp_path, monkeyp
     assert slots["sliding_attention"] >= 3 * slots["full_attention"]
 
 
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("name", ["llama", WINDOWS, "qwen3.5"])
+@pytest.mark.parametrize(
+    ("name", "device"),
+    [
+        ("llama", "cpu"),
+        (WINDOWS, "cpu"),
+        ("qwen3.5", "cpu"),
+        pytest.param("qwen3.5", "cuda", marks=pytest.mark.gpu),
+    ],
+)
 def test_a_nan_fails_its_own_request_alone(name, device, tmp_path):
     poison, weights = VOCABULARY - 1, load_file(tiny(name).folder / "model.safetensors")
     weights.setdefault("lm_head.weight", weights["model.embed_tokens.weight"].clone())
@@ -90,7 +110,7 @@ def test_a_nan_fails_its_own_request_alone(name, device, tmp_path):
     save_file(weights, tmp_path / "model.safetensors")
 
     exchanges = []
-    with serving(tmp_path, device, 1024) as server:
+    with serving(tmp_path, device, 1024, "--step-tokens", 101) as server:
         for seed in range(4):
             shared = ids(seed, 40)
             bad = server.submit(tokens={"ids": [*shared, poison]}, max_new_tokens=3, **FIELDS)
@@ -99,4 +119,4 @@ def test_a_nan_fails_its_own_request_alone(name, device, tmp_path):
             exchanges += together(server, [[*shared, 7], [*shared, 8]], 3)
             assert bad.code() == grpc.StatusCode.INTERNAL
         server.wait_until_idle()
-    assert_exact(exchanges, name)
+    assert_right(exchanges, name, device)

@@ -5,7 +5,7 @@ import random
 from collections import Counter, defaultdict
 
 import pytest
-from slotline.server.engine.cache import cache, snapshots
+from slotline.server.engine.cache import snapshots
 from slotline.server.engine.engine import Engine
 from slotline.server.engine.request import Outcome, Request
 from slotline.server.engine.scheduler import admission
@@ -193,9 +193,8 @@ def test_every_request_ends_with_its_own_answer_and_every_slot_returns(monkeypat
     monkeypatch.setattr(admission, "_FIRST_GUESS", 2)
     monkeypatch.setattr(admission, "_GAIN", 0)
     monkeypatch.setattr("slotline.server.engine.engine._POLL_SECONDS", 0)
-    for module in (snapshots, cache):
-        monkeypatch.setattr(module, "LEAST_GAIN", 3)
-    monkeypatch.setattr(snapshots, "BEFORE_PROMPT_END", 2)
+    monkeypatch.setattr(snapshots, "_LEAST_GAIN", 3)
+    monkeypatch.setattr(snapshots, "_BEFORE_PROMPT_END", 2)
     caplog.set_level(logging.CRITICAL)
     seen, make_room = Counter(), snapshots.Snapshots.make_room
 

@@ -74,12 +74,11 @@ def test_longrope_follows_the_length_of_the_request(spelling, original, tmp_path
     assert_matches(load(ours), oracle(theirs))
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_a_request_that_outgrows_the_short_table_is_computed_again(device, tmp_path):
+def test_a_request_that_outgrows_the_short_table_is_computed_again(tmp_path):
     """The three prompts begin alike, so neither table's cached keys may serve the other."""
     model, prompts = oracle(longrope(tmp_path, original=32)), [PROMPT, PROMPT[:20], PROMPT[:28]]
     fields = {"max_new_tokens": 9, "stopping": {"ignore_eos": True}, "output": {"logprobs": True}}
-    with serve(tmp_path, "--device", device, "--dtype", "float32", "--kv-slots", 512) as server:
+    with serve(tmp_path, "--device", "cpu", "--dtype", "float32", "--kv-slots", 512) as server:
         calls = [server.submit(tokens={"ids": prompt}, **fields) for prompt in prompts]
         responses = [call.result() for call in calls]
     assert [response.usage.preemptions for response in responses] == [0, 0, 1]

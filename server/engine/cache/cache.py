@@ -13,7 +13,7 @@ from ...models.memory import Memory
 from .allocation import Allocation
 from .pools import Counts, PoolSizes, RollingPool, SlotPool, StatePool, WindowPool, peak
 from .prefix_tree import Namespace, PrefixTree
-from .snapshots import LEAST_GAIN, Snapshots
+from .snapshots import Snapshots
 
 A = TypeVar("A", bound=Allocation)
 
@@ -27,7 +27,7 @@ class Cache:
         self._windows = WindowPool(sizes.window_slots, memory.window, step_tokens) if memory.window else None
         states = StatePool(sizes.states) if memory.has_states else None
         self._rolling: list[RollingPool] = [pool for pool in (self._windows, states) if pool is not None]
-        self._snapshots = Snapshots(self._rolling)
+        self._snapshots = Snapshots(self._rolling, step_tokens)
         self._tree = PrefixTree(unpin=self._snapshots.drop)
 
     @property
@@ -137,8 +137,8 @@ class Cache:
             self._pool.give(slots[published : node.depth])  # copies of what the tree has
             request.node = self._tree.extend(node, namespace, tokens, slots, end)
             # Its state may be a token ahead of those that have been read back, and then has no node.
-            worthwhile = request.snapshot_depth + LEAST_GAIN <= request.computed == request.node.depth
-            if resumable and self._rolling and worthwhile:
+            gain = request.computed - request.snapshot_depth if request.computed == request.node.depth else 0
+            if resumable and self._rolling and gain >= self._snapshots.least_gain:
                 self._snapshots.leave(request.node, request)
         self._pool.give(request.slots[request.node.depth :])
         self.unmatch(request)

@@ -13,14 +13,16 @@ from .allocation import Allocation
 from .pools import RollingPool
 from .prefix_tree import Node
 
-# A snapshot costs its request one more step, and much memory, so it must save at least this many tokens.
-LEAST_GAIN = 32
+_LEAST_GAIN = 32  # tokens
 # Chat templates drop old reasoning, so the next turn parts from a prompt a few tokens before its end.
-BEFORE_PROMPT_END = 8
+_BEFORE_PROMPT_END = 8
 
 
 class Snapshots:
-    def __init__(self, pools: list[RollingPool]) -> None:
+    def __init__(self, pools: list[RollingPool], step_tokens: int) -> None:
+        # A snapshot costs its request one more step, and much memory, so it must save more tokens than a
+        # step could compute for free. That grows with the device, as the largest step does.
+        self.least_gain = max(_LEAST_GAIN, step_tokens // 32)
         self._pools = pools
         self._held: OrderedDict[Node, list[array[int]]] = OrderedDict()  # by pool; the oldest use first
         # Those that a running request is on its way to, or leaves in the step that is being planned.
@@ -34,7 +36,7 @@ class Snapshots:
         path = list(request.node.path())
         best = next((node for node in path if node in self._held and node not in self._coming), None)
         depth = best.depth if best else 0
-        if any(node in self._coming and node.depth - depth >= LEAST_GAIN for node in path):
+        if any(node in self._coming and node.depth - depth >= self.least_gain for node in path):
             return False
         if best:
             self._held.move_to_end(best)
@@ -45,9 +47,9 @@ class Snapshots:
 
     def choose_stops(self, request: Allocation) -> None:
         """Where its prompt branches from the tree, and just before that prompt ends."""
-        end = request.prompt_length - BEFORE_PROMPT_END
+        end = request.prompt_length - _BEFORE_PROMPT_END
         for depth in (min(request.matched, end), end):
-            if depth - request.snapshot_depth >= LEAST_GAIN:
+            if depth - request.snapshot_depth >= self.least_gain:
                 request.stops.append(depth)
                 request.snapshot_depth = depth
 

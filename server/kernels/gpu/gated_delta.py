@@ -43,7 +43,7 @@ class Blocks(NamedTuple):
     solve_warps: int = 4
     convolved: int = 16  # tokens for one program
     step_warps: int = 4
-    step_programs: int = 2  # for each multiprocessor, which has registers for no more states
+    step_values: int = 32  # columns of the state that a decode has in registers at a time
 
 
 def packed_states_limit(size: int) -> int:
@@ -76,10 +76,13 @@ def gated_delta(x: Tensor, recurrence: Tensor, history: Tensor, plan: Plan, rule
         "KEY_HEADS": rule.key_heads, "HEADS": heads, "KEY_SIZE": key_size, "VALUE_SIZE": value_size,
         "WIDTH": width, "TAPS": len(rule.taps), "STRIDE": x.stride(0),
     }  # fmt: skip
-    programs = min(min(count, plan.rows) * heads, blocks.step_programs * launch.card().multiprocessors)
+    # With more jobs than the card holds whole states for, small pieces keep more of them in flight.
+    jobs = min(count, plan.rows) * heads
+    values = width if jobs <= 2 * launch.card().multiprocessors else min(blocks.step_values, width)
     run(
-        _step, (programs,), x, recurrence, history, out, plan.packed, rule.taps, rule.rates, rule.step_bias,
-        rule.norm.weight, rule.norm.eps, **shape, num_warps=blocks.step_warps, num_stages=1,
+        _step, (min(_MOST_PROGRAMS, jobs),), x, recurrence, history, out, plan.packed, rule.taps, rule.rates,
+        rule.step_bias, rule.norm.weight, rule.norm.eps, **shape, VALUES=values, PIECES=width // values,
+        num_warps=blocks.step_warps, num_stages=1,
     )  # fmt: skip
     if count <= _RECURRENT_ONLY:
         return out
@@ -202,7 +205,8 @@ def _convolve_one(
 def _step(
     x, recurrence, history, out, packed, taps, rates, step_bias, gain, eps,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
-    WIDTH: tl.constexpr, TAPS: tl.constexpr, STRIDE: tl.constexpr, PDL: tl.constexpr,
+    WIDTH: tl.constexpr, TAPS: tl.constexpr, STRIDE: tl.constexpr, VALUES: tl.constexpr, PIECES: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     """The convolution, gates, recurrence and gated norm of a short span, for one head, token by token."""
     let_next_start(PDL)
@@ -210,22 +214,13 @@ def _step(
     CHANNELS: tl.constexpr = 2 * KEY_HEADS * KEY_SIZE + HEADS * VALUE_SIZE
     CELLS: tl.constexpr = KEY_SIZE * VALUE_SIZE
     keys, columns = tl.arange(0, WIDTH)[:, None], tl.arange(0, WIDTH)[None, :]
-    in_key, in_value, jobs = columns < KEY_SIZE, columns < VALUE_SIZE, tl.load(packed) * HEADS
-    cells, inside = keys * VALUE_SIZE + columns, (keys < KEY_SIZE) & in_value
-    for job in range(tl.program_id(0), jobs, tl.num_programs(0)):
+    in_key, in_value, pieces = columns < KEY_SIZE, columns < VALUE_SIZE, tl.arange(0, PIECES)[:, None]
+    for job in range(tl.program_id(0), tl.load(packed) * HEADS, tl.num_programs(0)):
         first, count, read, write = _item(packed + 4, job // HEADS)
-        head, following = job % HEADS, job + tl.num_programs(0)
-        # No other kernel of this step touches these states, so they can be on their way before the wait.
-        state = tl.load(
-            recurrence + (read.to(tl.int64) * HEADS + head) * CELLS + cells, inside & (read >= 0), 0
-        )
-        if following < jobs:
-            ahead = (
-                tl.maximum(0, _item(packed + 4, following // HEADS)[2]).to(tl.int64) * HEADS
-                + following % HEADS
-            )
-            lines = tl.minimum(32 * tl.arange(0, WIDTH * WIDTH // 32), CELLS - 1)
-            prefetch(recurrence + ahead * CELLS + lines, PDL)
+        head = job % HEADS
+        before = recurrence + (tl.maximum(0, read).to(tl.int64) * HEADS + head) * CELLS
+        after = recurrence + (write.to(tl.int64) * HEADS + head) * CELLS
+        prefetch(before + tl.minimum(32 * tl.arange(0, WIDTH * WIDTH // 32), CELLS - 1), PDL)
         sources = _sources(
             x, history, first, read, head, KEY_HEADS, HEADS, KEY_SIZE, VALUE_SIZE, TAPS, STRIDE
         )
@@ -240,11 +235,19 @@ def _step(
             v = _convolve_one(sources[2], in_value, taps, at, TAPS, STRIDE, OWN, CHANNELS)
             beta, log_decay = _gates(row + HEADS * VALUE_SIZE, at >= 0, head, rates, step_bias, HEADS)
             q, k = tl.trans(_unit(q)) * KEY_SIZE**-0.5, tl.trans(_unit(k))
-            state *= tl.exp(log_decay)
-            state += k * (beta * (v - tl.sum(state * k, 0)[None, :]))
-            y = _gated_norm(tl.sum(state * q, 0)[None, :], z, gains, eps, VALUE_SIZE)
+            v, y = tl.reshape(v, (PIECES, VALUES)), tl.zeros((PIECES, VALUES), tl.float32)
+            latest, started = tl.where(at == 0, before, after), (read >= 0) | (at > 0)
+            for piece in range(PIECES):
+                values = piece * VALUES + tl.arange(0, VALUES)[None, :]
+                cells, inside = keys * VALUE_SIZE + values, (keys < KEY_SIZE) & (values < VALUE_SIZE)
+                state = tl.load(latest + cells, inside & started, 0) * tl.exp(log_decay)
+                error = tl.sum(tl.where(pieces == piece, v, 0), 0) - tl.sum(state * k, 0)
+                state += k * (beta * error)[None, :]
+                tl.store(after + cells, state, inside)
+                y = tl.where(pieces == piece, tl.sum(state * q, 0)[None, :], y)
+            y = _gated_norm(tl.reshape(y, (1, WIDTH)), z, gains, eps, VALUE_SIZE)
             tl.store(out + token * (HEADS * VALUE_SIZE) + own, y, in_value)
-        tl.store(recurrence + (write.to(tl.int64) * HEADS + head) * CELLS + cells, state, inside)
+            tl.debug_barrier()  # the next token reads what this one wrote
         targets = _sources(
             x, history, first, write, head, KEY_HEADS, HEADS, KEY_SIZE, VALUE_SIZE, TAPS, STRIDE
         )
