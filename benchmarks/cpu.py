@@ -11,8 +11,9 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager
-from statistics import median
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from statistics import mean, median
 from typing import Any
 
 import psutil
@@ -20,12 +21,22 @@ import torch
 import transformers
 from slotline.server.app.settings import Settings
 
-from tests.serving import SMOL, ServerProcess, serve_process
+from tests.serving import ENTRY, SMOL, ServerProcess, serve_process
 
 Prompts = list[list[int]]
 Row = tuple[str, str]
 
-PROMPT, ANSWER, LONG_PROMPT = 128, 64, 5120
+PROMPT, ANSWER, SHORT_ANSWER, LONG_PROMPT = 128, 64, 32, 5120
+_THREADS_SECONDS = 50
+_ALL_THREADS = """
+import contextlib, os
+from slotline.server import cli
+from slotline.server.app.library_defaults import set_library_defaults
+set_library_defaults(os.environ)
+from slotline.server.engine.runner.threads import Threads
+Threads.adapting = lambda self, tokens: contextlib.nullcontext()
+cli.main()
+"""
 _SETTLE_SECONDS = 0.2  # for the other side's threads to stop spinning
 _chance = random.Random(0)
 
@@ -35,9 +46,13 @@ def prompts(count: int, length: int) -> Prompts:
     return [[_chance.randrange(100, 40_000) for _ in range(length)] for _ in range(count)]
 
 
-def serve(model: str, *flags: object, **environment: str) -> AbstractContextManager[ServerProcess]:
+def serve(
+    model: str, *flags: object, entry: tuple[str, ...] = ENTRY, **environment: str
+) -> AbstractContextManager[ServerProcess]:
     # On a CPU with AVX-512 BF16 and no GPU, these two flags are the defaults.
-    return serve_process(model, "--device", "cpu", "--dtype", "bfloat16", *flags, env=environment)
+    return serve_process(
+        model, "--device", "cpu", "--dtype", "bfloat16", *flags, env=environment, entry=entry
+    )
 
 
 def start(server: ServerProcess, prompt: list[int], new_tokens: int, request_id: str = "") -> Any:
@@ -95,15 +110,14 @@ def spread(ratios: list[float]) -> str:
     return f"{median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
-def throughput() -> Iterator[Row]:
+def throughput(streams: int, rounds: int) -> Iterator[Row]:
     with both_sides() as race:
-        for streams, rounds in ((1, 15), (16, 5)):
-            ours, theirs, ratios = race(streams, PROMPT, ANSWER, rounds)
-            tokens, speedups = streams * ANSWER, [1 / ratio for ratio in ratios]
-            yield (
-                f"Output tokens a second, {streams} at once",
-                f"{tokens / ours:.1f}; transformers {tokens / theirs:.1f}; {spread(speedups)}",
-            )
+        ours, theirs, ratios = race(streams, PROMPT, ANSWER, rounds)
+    tokens, speedups = streams * ANSWER, [1 / ratio for ratio in ratios]
+    yield (
+        f"Output tokens a second, {streams} at once",
+        f"{tokens / ours:.1f}; transformers {tokens / theirs:.1f}; {spread(speedups)}",
+    )
 
 
 def first_token() -> Iterator[Row]:
@@ -160,27 +174,50 @@ def busy_neighbour() -> Iterator[None]:
         process.wait()
 
 
-def contention() -> Iterator[Row]:
-    def token_ms(*servers: ServerProcess) -> str:
-        def answer(server: ServerProcess) -> float:
-            return seconds(stream_all, server, prompts(1, 8), 12) / 12
-
-        with ThreadPoolExecutor(len(servers)) as callers:
-            times = [took for _ in range(9) for took in callers.map(answer, servers)]
-        return f"{median(times) * 1000:.0f} ms (at worst {max(times) * 1000:.0f})"
-
-    for name, environment in (("Slotline's spin", {}), ("OpenMP's own spin", {"GOMP_SPINCOUNT": "300000"})):
-        with serve(SMOL, **environment) as server, serve(SMOL, **environment) as second:
-            alone, together = token_ms(server), token_ms(server, second)
-            with busy_neighbour():
-                shared = token_ms(server)
-        yield (
-            f"A token, {name}",
-            f"{alone} alone; {shared} beside a busy process; {together} beside a second server",
-        )
+@contextmanager
+def second_server() -> Iterator[None]:
+    with serve(SMOL) as server:
+        call = start(server, prompts(1, 8)[0], 8000)
+        next(call)
+        yield
+        assert server.health().load.running_requests == 1
 
 
-PARTS = {part.__name__: part for part in (throughput, first_token, memory, aborts, contention)}
+def threads(where: str, neighbour: Callable[[], AbstractContextManager[None]]) -> Iterator[Row]:
+    """Means, not medians, so that the steps which try another number of threads count too."""
+    with (
+        serve(SMOL) as adapting,
+        serve(SMOL, OMP_NUM_THREADS="1") as one,
+        serve(SMOL, entry=("-c", _ALL_THREADS)) as fixed,
+    ):
+        times: dict[ServerProcess, list[float]] = {adapting: [], one: [], fixed: []}
+        for server in times:
+            stream_all(server, prompts(1, 8), SHORT_ANSWER)
+        with neighbour():
+            deadline = time.monotonic() + _THREADS_SECONDS
+            while time.monotonic() < deadline:
+                for server, taken in times.items():
+                    taken.append(
+                        seconds(stream_all, server, prompts(1, 8), SHORT_ANSWER) / SHORT_ANSWER * 1000
+                    )
+    ratios = [a / b for a, b in zip(times[adapting], times[one], strict=True)]
+    yield (
+        f"A token, {where}",
+        f"{mean(times[adapting]):.1f} ms; on one thread {mean(times[one]):.1f}; always on all "
+        f"{mean(times[fixed]):.1f}; over one thread's in {len(ratios)} rounds, {spread(ratios)}",
+    )
+
+
+PARTS: dict[str, Callable[[], Iterator[Row]]] = {
+    "one_stream": partial(throughput, 1, 15),
+    "many_streams": partial(throughput, 16, 5),
+    "first_token": first_token,
+    "memory": memory,
+    "aborts": aborts,
+    "own_cores": partial(threads, "alone", nullcontext),
+    "busy_process": partial(threads, "beside a busy process", busy_neighbour),
+    "second_server": partial(threads, "beside a second server", second_server),
+}
 
 
 def main() -> None:
