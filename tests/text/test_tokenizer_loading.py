@@ -1,4 +1,7 @@
 import json
+import re
+import tomllib
+from pathlib import Path
 
 import pytest
 import sentencepiece
@@ -10,6 +13,9 @@ from slotline.server.text.tokenizer_loading import load_chat_template
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from tests import folders
+from tests.models.direct import edited_copy
+from tests.models.tiny import tiny
+from tests.serving import serve
 from tests.text.conftest import load
 
 TEXT = "The sky is blue,\nand  the 🦒 says 123."
@@ -189,6 +195,18 @@ def test_a_template_in_another_encoding_is_named(folder):
     (folder / "chat_template.jinja").write_text("{{ messages }}", encoding="utf-16")
     with pytest.raises(StartupError, match=r"chat_template\.jinja is not UTF-8"):
         load(folder)
+
+
+def test_a_plain_install_has_what_the_supported_families_tokenizer_code_imports():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    assert {"sentencepiece", "tiktoken"} <= {re.split("[<>=]", line)[0] for line in project["dependencies"]}
+
+
+def test_qwen_1_is_served_with_its_own_tokenizer(tmp_path):
+    folders.add_python_bytes(edited_copy(tiny("qwen1").folder, tmp_path))
+    with serve(tmp_path, "--device", "cpu", "--kv-slots", 64, "--trust-remote-code") as server:
+        answer = server.generate(prompt="a is", max_new_tokens=2, sampling={"logit_bias": {259: 100}})
+    assert (answer.usage.prompt_tokens, answer.text) == (2, " is is")
 
 
 def test_a_checkpoints_code_runs_only_when_trusted_and_only_for_its_tokenizer(folder):
