@@ -74,7 +74,7 @@ def compare(kernels, target, shape, spans, padding=0, alike=False):
 
     expected_states = wide(recurrence), wide(history)
     expected = define(wide(x[:count]), *expected_states, spans, rule(wide))
-    plan = kernels.plan_states(target.ints(kernels.pack_states(counts, np.array(states), len(x))), 1024)
+    plan = kernels.plan_states(target.ints(kernels.pack_states(counts, np.array(states), len(x))), len(spans))
     assert len(kernels.pack_states(counts, np.array(states), len(x))) <= kernels.packed_states_limit(len(x))
     out = kernels.gated_delta(x, recurrence, history, plan, rule(lambda tensor: tensor))
     # In 16 bits, a chunk's values are rounded in each of three kernels, and one token may be unlucky in all.

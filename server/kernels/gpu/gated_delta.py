@@ -28,6 +28,8 @@ _TILE = tl.constexpr(_TILE_TOKENS)
 _L2_EPS = tl.constexpr(L2_EPS)
 _RECURRENT_ONLY = 16  # batches up to this size save the launches of the chunked kernels
 _MOST_PROGRAMS = 4096
+_CONVOLVED = 16  # tokens for one program of the convolution
+_CARRIED = 32  # columns of the state for one program of the scan
 
 
 @dataclass(frozen=True)
@@ -38,12 +40,7 @@ class Plan:
 
 class Blocks(NamedTuple):
     chunk: int  # tokens
-    values: int = 32  # columns of the state that one program of the scan carries
-    scan_stages: int = 1
-    solve_warps: int = 4
-    convolved: int = 16  # tokens for one program
-    step_warps: int = 4
-    step_values: int = 32  # columns of the state that a decode has in registers at a time
+    scan_stages: int
 
 
 def packed_states_limit(size: int) -> int:
@@ -65,7 +62,11 @@ def plan_states(packed: Tensor, rows: int) -> Plan:
 
 
 def choose_blocks(itemsize: int) -> Blocks:
-    return Blocks(16) if itemsize > 2 else Blocks(64, scan_stages=3 if launch.card().hopper else 1)
+    return (
+        Blocks(16, scan_stages=1)
+        if itemsize > 2
+        else Blocks(64, scan_stages=3 if launch.card().hopper else 1)
+    )
 
 
 def gated_delta(x: Tensor, recurrence: Tensor, history: Tensor, plan: Plan, rule: DeltaRule) -> Tensor:
@@ -76,13 +77,10 @@ def gated_delta(x: Tensor, recurrence: Tensor, history: Tensor, plan: Plan, rule
         "KEY_HEADS": rule.key_heads, "HEADS": heads, "KEY_SIZE": key_size, "VALUE_SIZE": value_size,
         "WIDTH": width, "TAPS": len(rule.taps), "STRIDE": x.stride(0),
     }  # fmt: skip
-    # With more jobs than the card holds whole states for, small pieces keep more of them in flight.
-    jobs = min(count, plan.rows) * heads
-    values = width if jobs <= 2 * launch.card().multiprocessors else min(blocks.step_values, width)
     run(
-        _step, (min(_MOST_PROGRAMS, jobs),), x, recurrence, history, out, plan.packed, rule.taps, rule.rates,
-        rule.step_bias, rule.norm.weight, rule.norm.eps, **shape, VALUES=values, PIECES=width // values,
-        num_warps=blocks.step_warps, num_stages=1,
+        _step, (min(_MOST_PROGRAMS, min(count, plan.rows) * heads),), x, recurrence, history, out,
+        plan.packed, rule.taps, rule.rates, rule.step_bias, rule.norm.weight, rule.norm.eps, **shape,
+        num_stages=1,
     )  # fmt: skip
     if count <= _RECURRENT_ONLY:
         return out
@@ -91,18 +89,18 @@ def gated_delta(x: Tensor, recurrence: Tensor, history: Tensor, plan: Plan, rule
         return (min(_MOST_PROGRAMS, (count // _TILE_TOKENS + 1) * jobs_in_a_tile),)
 
     # `out` holds V, then U, then the result before its norm, and then the result.
-    qk, pieces = x.new_empty(count, 2, rule.key_heads, key_size), _TILE_TOKENS // blocks.convolved
+    qk, pieces = x.new_empty(count, 2, rule.key_heads, key_size), _TILE_TOKENS // _CONVOLVED
     run(
         _convolve, grid(pieces * (2 * rule.key_heads + heads)), x, history, qk, out, plan.packed, rule.taps,
-        **shape, TOKENS=blocks.convolved, PIECES=pieces, num_stages=1,
+        **shape, TOKENS=_CONVOLVED, PIECES=pieces, num_stages=1,
     )  # fmt: skip
     # By token and head: W, the scores Q K^T within the chunk, and G.
     w, scores = x.new_empty(count, heads, key_size), x.new_empty(count, heads, blocks.chunk)
     solved = (qk, out, w, scores, x.new_empty(count, heads, dtype=torch.float32), plan.packed)
-    pieces, values = _TILE_TOKENS // blocks.chunk, min(blocks.values, width)
+    pieces, values = _TILE_TOKENS // blocks.chunk, min(_CARRIED, width)
     run(
         _solve, grid(pieces * heads), x, *solved, rule.rates, rule.step_bias, **shape, CHUNK=blocks.chunk,
-        PIECES=pieces, num_warps=blocks.solve_warps, num_stages=1,
+        PIECES=pieces, num_stages=1,
     )  # fmt: skip
     run(
         _scan, (launch.card().multiprocessors,), x, recurrence, history, *solved, **shape, CHUNK=blocks.chunk,
@@ -205,8 +203,7 @@ def _convolve_one(
 def _step(
     x, recurrence, history, out, packed, taps, rates, step_bias, gain, eps,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
-    WIDTH: tl.constexpr, TAPS: tl.constexpr, STRIDE: tl.constexpr, VALUES: tl.constexpr, PIECES: tl.constexpr,
-    PDL: tl.constexpr,
+    WIDTH: tl.constexpr, TAPS: tl.constexpr, STRIDE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """The convolution, gates, recurrence and gated norm of a short span, for one head, token by token."""
     let_next_start(PDL)
@@ -214,7 +211,8 @@ def _step(
     CHANNELS: tl.constexpr = 2 * KEY_HEADS * KEY_SIZE + HEADS * VALUE_SIZE
     CELLS: tl.constexpr = KEY_SIZE * VALUE_SIZE
     keys, columns = tl.arange(0, WIDTH)[:, None], tl.arange(0, WIDTH)[None, :]
-    in_key, in_value, pieces = columns < KEY_SIZE, columns < VALUE_SIZE, tl.arange(0, PIECES)[:, None]
+    in_key, in_value = columns < KEY_SIZE, columns < VALUE_SIZE
+    cells, inside = keys * VALUE_SIZE + columns, (keys < KEY_SIZE) & in_value
     for job in range(tl.program_id(0), tl.load(packed) * HEADS, tl.num_programs(0)):
         first, count, read, write = _item(packed + 4, job // HEADS)
         head = job % HEADS
@@ -235,17 +233,11 @@ def _step(
             v = _convolve_one(sources[2], in_value, taps, at, TAPS, STRIDE, OWN, CHANNELS)
             beta, log_decay = _gates(row + HEADS * VALUE_SIZE, at >= 0, head, rates, step_bias, HEADS)
             q, k = tl.trans(_unit(q)) * KEY_SIZE**-0.5, tl.trans(_unit(k))
-            v, y = tl.reshape(v, (PIECES, VALUES)), tl.zeros((PIECES, VALUES), tl.float32)
-            latest, started = tl.where(at == 0, before, after), (read >= 0) | (at > 0)
-            for piece in range(PIECES):
-                values = piece * VALUES + tl.arange(0, VALUES)[None, :]
-                cells, inside = keys * VALUE_SIZE + values, (keys < KEY_SIZE) & (values < VALUE_SIZE)
-                state = tl.load(latest + cells, inside & started, 0) * tl.exp(log_decay)
-                error = tl.sum(tl.where(pieces == piece, v, 0), 0) - tl.sum(state * k, 0)
-                state += k * (beta * error)[None, :]
-                tl.store(after + cells, state, inside)
-                y = tl.where(pieces == piece, tl.sum(state * q, 0)[None, :], y)
-            y = _gated_norm(tl.reshape(y, (1, WIDTH)), z, gains, eps, VALUE_SIZE)
+            state = tl.load(tl.where(at == 0, before, after) + cells, inside & ((read >= 0) | (at > 0)), 0)
+            state *= tl.exp(log_decay)
+            state += k * (beta * (v - tl.sum(state * k, 0)[None, :]))
+            tl.store(after + cells, state, inside)
+            y = _gated_norm(tl.sum(state * q, 0)[None, :], z, gains, eps, VALUE_SIZE)
             tl.store(out + token * (HEADS * VALUE_SIZE) + own, y, in_value)
             tl.debug_barrier()  # the next token reads what this one wrote
         targets = _sources(
