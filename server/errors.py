@@ -1,8 +1,11 @@
 """How a start or a call fails. Each transport maps a call's codes to its own statuses."""
 
+import random
 import traceback
 from collections.abc import Callable
 from enum import Enum, auto
+
+_RETRY_SECONDS = (0.25, 0.75)  # spread out, or callers that were refused together would return together
 
 
 class StartupError(Exception):
@@ -62,6 +65,20 @@ class ContextLengthError(CallError):
 
 def invalid(field: str, *problem: str) -> CallError:
     return CallError(Code.INVALID_ARGUMENT, problem, field)
+
+
+def overloaded(problem: str) -> CallError:
+    """Only for a refusal that others' calls have caused, so that the same call can pass later."""
+    message = f"{problem}: retry later, or try another replica"
+    return CallError(Code.RESOURCE_EXHAUSTED, message, retry_after=random.uniform(*_RETRY_SECONDS))
+
+
+def forget_frames(error: BaseException) -> None:
+    """A traceback holds its frames, which hold the request and often the error: a cycle, never freed soon."""
+    error.__traceback__ = None
+    causes, error.__cause__, error.__context__ = (error.__cause__, error.__context__), None, None
+    for cause in filter(None, causes):
+        forget_frames(cause)
 
 
 def server_fault() -> CallError:

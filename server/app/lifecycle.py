@@ -107,7 +107,7 @@ class Server:
         log.info("Stopping. Live calls have %g s to finish; a second signal ends them now", seconds)
         self.generator.refuse_calls()
         deadline = time.monotonic() + seconds
-        if await _unless(self._hurrying, self.generator.idle(), seconds):
+        if await _unless(self._hurrying, self.generator.ledger.idle(), seconds):
             await _unless(self._hurrying, self._quiet(), min(_LINGER_SECONDS, deadline - time.monotonic()))
         else:
             log.warning("Ending the calls that are still live")

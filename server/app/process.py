@@ -5,16 +5,19 @@ import gc
 import json
 import logging
 import os
+import resource
 import shlex
 import signal
 import sys
 import threading
 import time
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
 import uvloop
 
+from .. import limits
 from ..errors import StartupError
 from ..generation.generator import State
 from ..telemetry import logs
@@ -34,6 +37,7 @@ def run(settings: Settings) -> int:
     logs.configure(settings.log_format)
     logs.show_tracebacks(False)
     set_library_defaults(os.environ)
+    _allow_connections()
     gc.set_threshold(10_000)  # Nearly all garbage here is freed by its reference count.
     code = uvloop.run(_serve(settings))
     unjoinable = any(thread.name in _UNJOINABLE for thread in threading.enumerate())
@@ -42,6 +46,15 @@ def run(settings: Settings) -> int:
         logs.drain()
         os._exit(code)
     return code
+
+
+def _allow_connections() -> None:
+    """The usual soft limit, of 1,024 open files, is for programs that call select()."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 2 * limits.CONNECTIONS + limits.OWN_FILES
+    if 0 <= soft < wanted:
+        with suppress(ValueError, OSError):  # macOS has a further limit
+            resource.setrlimit(resource.RLIMIT_NOFILE, (hard if 0 <= hard < wanted else wanted, hard))
 
 
 async def _serve(settings: Settings) -> int:

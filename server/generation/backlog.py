@@ -1,14 +1,13 @@
 """Bounds the calls that have yet to start, in number and in prompt tokens."""
 
-import random
+from collections.abc import Iterator, Mapping, Sequence
 
-from ..errors import CallError, Code
+from ..errors import overloaded
 from .call import Call
 from .query import Query, Text, Tokens
 
 _TOKENS_PER_PLACE = 1024
 _BYTES_PER_TOKEN = 4
-_RETRY_SECONDS = (0.25, 0.75)  # spread out, or callers that were refused together would return together
 
 
 class Backlog:
@@ -20,31 +19,35 @@ class Backlog:
         self._max_tokens = places * _TOKENS_PER_PLACE
         self._waiting: dict[Call, int] = {}
 
-    def hold(self, call: Call, tokens: int) -> None:
-        """Takes the call in, or corrects its size. An empty queue takes a prompt of any length."""
-        self.release(call)
-        if len(self._waiting) >= self._places:
-            raise _full(f"{self._places} requests")
-        if self._waiting and self.tokens + tokens > self._max_tokens:
-            raise _full(f"{self._max_tokens} prompt tokens")
-        self._waiting[call] = tokens
-        self.tokens += tokens
+    def hold(self, tokens: Mapping[Call, int]) -> None:
+        """Takes in all of one request's choices or none, or corrects their sizes.
+
+        An empty queue takes any number, of any length, since waiting would never help those.
+        """
+        for call in tokens:
+            self.release(call)
+        size = sum(tokens.values())
+        if self._waiting and len(self._waiting) + len(tokens) > self._places:
+            raise overloaded(f"the queue is full; it holds {self._places} requests")
+        if self._waiting and self.tokens + size > self._max_tokens:
+            raise overloaded(f"the queue is full; it holds {self._max_tokens} prompt tokens")
+        self._waiting.update(tokens)
+        self.tokens += size
 
     def release(self, call: Call) -> None:
         self.tokens -= self._waiting.pop(call, 0)
 
 
-def guess_tokens(query: Query, context_length: int) -> int:
+def guess_tokens(queries: Sequence[Query], context_length: int) -> Iterator[int]:
     """Text is charged before it is tokenized, so that a full queue refuses it without that work."""
-    source = query.input
-    if isinstance(source, Tokens):
-        tokens = len(source.ids)
-    else:
-        size = len(source.text) if isinstance(source, Text) else sum(len(m.content) for m in source.messages)
-        tokens = size // _BYTES_PER_TOKEN
-    return min(tokens, context_length)
-
-
-def _full(limit: str) -> CallError:
-    message = f"the queue is full; it holds {limit}: retry later, or try another replica"
-    return CallError(Code.RESOURCE_EXHAUSTED, message, retry_after=random.uniform(*_RETRY_SECONDS))
+    source, tokens = None, 0
+    for query in queries:
+        if query.input is not source:
+            source = query.input
+            if isinstance(source, Tokens):
+                tokens = len(source.ids)
+            elif isinstance(source, Text):
+                tokens = len(source.text) // _BYTES_PER_TOKEN
+            else:
+                tokens = sum(len(message.content) for message in source.messages) // _BYTES_PER_TOKEN
+        yield min(tokens, context_length)

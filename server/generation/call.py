@@ -13,6 +13,7 @@ from ..security import Caller
 from ..telemetry.record import Generation
 from ..text.conversation import Chat
 from .delta import Delta, Finish, FinishReason, Timing, Usage
+from .ledger import TOKEN_BYTES, Hold
 from .model import ServedModel
 from .pacer import Pacer
 from .query import Query
@@ -55,7 +56,12 @@ class Call:
     _transcript: Transcript
 
     def __init__(
-        self, caller: Caller, request_id: str, pacer: Pacer | None, abort: Callable[[Request], None]
+        self,
+        caller: Caller,
+        request_id: str,
+        hold: Hold,
+        pacer: Pacer | None,
+        abort: Callable[[Request], None],
     ) -> None:
         self.caller = caller
         self.id = request_id
@@ -69,6 +75,7 @@ class Call:
         self._arrived = time.monotonic()
         self._submitted_at: float | None = None
         self._preempted_at: list[float] = []
+        self._hold = hold
         self._pacer = pacer
         self._abort = abort
         self._error: CallError | None = None
@@ -81,6 +88,7 @@ class Call:
         self.request = request
         self._submitted_at = self._age()
         self.usage.prompt_tokens = len(request.prompt)
+        self._score_size = 1 + request.top_logprobs  # in logprobs
         self._transcript = Transcript(query, request, model)
         self._eos_ids = frozenset() if query.ignore_eos else model.eos_ids
 
@@ -117,6 +125,7 @@ class Call:
 
     def add_prompt_scores(self, scores: list[Score]) -> None:
         self._transcript.prompt_scores += scores
+        self._hold.count_logprobs(len(scores) * self._score_size)
 
     def add_token(self, token: int) -> None:
         """This runs for every token of every call: keep the common case to a few lines."""
@@ -148,6 +157,7 @@ class Call:
     def add_score(self, score: Score) -> None:
         # Any that follow a stop string have no id, and are never taken.
         self._transcript.scores.append(score)
+        self._hold.count_logprobs(self._score_size)
 
     def end(self, ending: Ending) -> None:
         ids = self._transcript.ids if self.request else []
@@ -175,6 +185,7 @@ class Call:
     def _conclude(self, freed_slots: int) -> None:
         self.usage.generated_tokens = len(self._transcript.ids) if self.request else 0
         self.timing.total = self._age()
+        self._hold.count_answer(self.usage.generated_tokens * TOKEN_BYTES)  # The engine bounded them so far.
         self.ended.set_result(freed_slots)
         self._wake()
 
@@ -197,6 +208,8 @@ class Call:
         ended = self.ended.done()
         delta = self._transcript.take(ended) if self.request else Delta()
         self._mark += len(delta.token_ids)
+        if self._pacer and (scores := len(delta.logprobs) + len(delta.prompt_logprobs)):
+            self._hold.count_logprobs(-scores * self._score_size)  # A unary call's transport keeps them.
         if self.request and self._transcript.has_news:
             await asyncio.sleep(0)  # A backlog of logprobs: let other calls have a turn.
         elif ended:

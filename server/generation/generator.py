@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from enum import Enum, auto
 from typing import TYPE_CHECKING
@@ -18,6 +18,7 @@ from . import validation
 from .backlog import Backlog, guess_tokens
 from .call import Call
 from .delta import FinishReason
+from .ledger import Hold, Ledger
 from .model import ServedModel
 from .pacer import Pacer
 from .query import Query, Tokens
@@ -51,25 +52,26 @@ class Generator:
         self.watchers: list[Callable[[State], None]] = []
         self.workload = Workload()
         self.last_arrival = float("-inf")  # by time.monotonic(), whether or not the call was taken
+        self.ledger = Ledger()
         self._backlog = Backlog(max_waiting)
         self._pacer = Pacer()
         # Live calls. Their own caller may abort them, and may not reuse their ids.
         self._by_id: dict[tuple[Caller, str], Call] = {}
         self._by_request: dict[Request, Call] = {}  # those that the engine has yet to end
-        self._open = 0  # calls that a transport is still answering
-        self._idle = asyncio.Event()
-        self._idle.set()
 
     # Calls.
 
     def generate(
-        self, caller: Caller, query: Query, stream: bool, record: Record
-    ) -> AbstractAsyncContextManager[Call]:
-        """Gives the call once it is queued. Leaving the block, in any way, frees its slots."""
+        self, caller: Caller, queries: Sequence[Query], stream: bool, hold: Hold, record: Record
+    ) -> AbstractAsyncContextManager[list[Call]]:
+        """Gives a call for each query, once all are queued. Leaving the block, in any way, frees their slots.
+
+        Neighbours that have the very same `input` are choices of one prompt, and differ only in id and seed.
+        """
         self.last_arrival = time.monotonic()
         if self.state is not State.SERVING:
             raise self._unavailable()
-        return self._run(caller, query, stream, record)
+        return self._run(caller, queries, stream, hold, record)
 
     async def abort(self, caller: Caller, request_id: str) -> int | None:
         """Returns how many slots it freed, once they are free. None, if this did not end a call."""
@@ -95,51 +97,58 @@ class Generator:
 
     @asynccontextmanager
     async def _run(
-        self, caller: Caller, query: Query, stream: bool, record: Record | None
-    ) -> AsyncIterator[Call]:
+        self, caller: Caller, queries: Sequence[Query], stream: bool, hold: Hold, record: Record | None
+    ) -> AsyncIterator[list[Call]]:
         model = self.loaded_model()
-        request_id = limits.choose_request_id(query.request_id)
-        if record is not None:
-            record.request_id = record.request_id or request_id
-        validation.check_query(query, model)
-        if (caller, request_id) in self._by_id:
-            message = f"{quote(request_id)} is live: choose another, or wait for its call to end"
-            raise CallError(Code.ALREADY_EXISTS, message, "request_id")
-
-        call = Call(caller, request_id, self._pacer if stream else None, self._engine.abort)
-        self._by_id[caller, request_id] = call
-        self._pacer.arrivals += 1
-        self._open += 1
-        self._idle.clear()
+        calls: dict[Call, Query] = {}
         try:
-            self._backlog.hold(call, guess_tokens(query, model.info.context_length))
-            request = await self._prepare(query, call, model)
-            if request is not None and not call.ended.done():
-                self._backlog.hold(call, len(request.prompt))
-                call.begin(query, request, model)
-                self._by_request[request] = call
-                self._engine.submit(request)
-            yield call
+            for query in queries:
+                request_id = limits.choose_request_id(query.request_id)
+                if record is not None:
+                    record.request_id = record.request_id or request_id
+                validation.check_query(query, model)
+                if (caller, request_id) in self._by_id:
+                    message = f"{quote(request_id)} is live: choose another, or wait for its call to end"
+                    raise CallError(Code.ALREADY_EXISTS, message, "request_id")
+                call = Call(caller, request_id, hold, self._pacer if stream else None, self._engine.abort)
+                self._by_id[caller, request_id] = call
+                calls[call] = query
+                self._pacer.arrivals += 1
+            await self._submit(caller, calls, hold, model)
+            yield list(calls)
         finally:
-            call.abort()
-            self._release_id(call)
-            if call.request is None:  # Otherwise the engine has it, until it reports its start or its end.
-                self._backlog.release(call)
-            if record is not None and (summary := call.summary(query)):
-                record.generations.append(summary)
-            self._open -= 1
-            if not self._open:
-                self._idle.set()
+            for call, query in calls.items():
+                call.abort()
+                self._release_id(call)
+                if call.request is None:  # Otherwise the engine has it, until it reports its start or end.
+                    self._backlog.release(call)
+                if record is not None and (summary := call.summary(query)):
+                    record.generations.append(summary)
 
-    async def _prepare(self, query: Query, call: Call, model: ServedModel) -> Request | None:
-        """Returns early, with nothing, if the call ends first."""
-        pending = validation.prepare(call.caller, query, model)
+    async def _submit(self, caller: Caller, calls: dict[Call, Query], hold: Hold, model: ServedModel) -> None:
+        """Returns early if every call ends while they are being prepared."""
+        queries = list(calls.values())
+        self._backlog.hold(dict(zip(calls, guess_tokens(queries, model.info.context_length), strict=True)))
+        pending = validation.prepare(caller, queries, model)
         try:
             if not pending.done():
-                await asyncio.wait((pending, call.ended), return_when=asyncio.FIRST_COMPLETED)
-            return pending.result() if pending.done() else None
+                ended = asyncio.gather(*(call.ended for call in calls))
+                await asyncio.wait((pending, ended), return_when=asyncio.FIRST_COMPLETED)
+            if not pending.done():
+                return
+            requests = dict(zip(calls, pending.result(), strict=True))
         finally:
             pending.cancel()
+
+        self._backlog.hold({call: len(r.prompt) for call, r in requests.items() if not call.ended.done()})
+        hold.count_prompt(sum({id(r.prompt): len(r.prompt) for r in requests.values()}.values()))
+        for index, (call, request) in enumerate(requests.items()):
+            if index:
+                await asyncio.sleep(0)
+            if not call.ended.done():
+                call.begin(calls[call], request, model)
+                self._by_request[request] = call
+                self._engine.submit(request)
 
     def _release_id(self, call: Call) -> None:
         if self._by_id.get((call.caller, call.id)) is call:  # A newer call may have the id by now.
@@ -202,7 +211,7 @@ class Generator:
         # Two tokens take a prefill and a decode.
         trial = Query(Tokens([0]), ignore_eos=True)
         trial.max_new_tokens = min(2, model.info.context_length - 1)
-        async with self._run(SERVER, trial, stream=False, record=None) as call:
+        async with Hold(self.ledger) as hold, self._run(SERVER, [trial], False, hold, record=None) as (call,):
             async for _ in call:
                 pass
         if self.state is State.LOADING:
@@ -211,10 +220,6 @@ class Generator:
 
     def refuse_calls(self) -> None:
         self._enter(State.DRAINING, "shutting down")
-
-    async def idle(self) -> None:
-        """Returns when every call has been answered."""
-        await self._idle.wait()
 
     def fail(self, reason: str) -> None:
         self._enter(State.FAILED, reason)

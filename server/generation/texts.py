@@ -2,35 +2,32 @@
 
 import asyncio
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from .. import limits
 from ..text.conversation import Chat
 from ..text.detokenizer import Detokenizer
+from . import lanes
 from .model import ServedModel
 from .query import Text
-
-# Several, so that short prompts get past a long one. Threads start only when they are needed.
-_workers = ThreadPoolExecutor(max_workers=4, thread_name_prefix="tokenizer")
 
 # Up to this many bytes, tokenizing is quicker than the trip to another thread.
 _INLINE_BYTES = 256
 
 
 def tokenize(source: Text | Chat, model: ServedModel) -> asyncio.Future[list[int]]:
-    loop = asyncio.get_running_loop()
     max_bytes = limits.text_bytes(model.info.context_length)
     if isinstance(source, Chat):
         template = model.require_chat_template()
-        template.check(source, max_bytes)
-        return loop.run_in_executor(_workers, template.encode, source)
+        size = template.check(source, max_bytes)
+        return lanes.run(size, partial(template.encode, source, max_bytes + limits.MARKUP_BYTES))
 
     tokenizer = model.require_tokenizer("prompt")
     size = len(source.text.encode())
     limits.check_bytes("prompt", size, max_bytes)
     if size > _INLINE_BYTES:
-        return loop.run_in_executor(_workers, tokenizer.encode, source.text, source.add_special_tokens)
-    done: asyncio.Future[list[int]] = loop.create_future()
+        return lanes.run(size, partial(tokenizer.encode, source.text, source.add_special_tokens))
+    done: asyncio.Future[list[int]] = asyncio.get_running_loop().create_future()
     done.set_result(tokenizer.encode(source.text, source.add_special_tokens))
     return done
 
@@ -38,7 +35,7 @@ def tokenize(source: Text | Chat, model: ServedModel) -> asyncio.Future[list[int
 async def offsets(text: str, model: ServedModel) -> list[int] | None:
     """`Tokenizer.offsets`, of a prompt that has passed `tokenize`."""
     tokenizer = model.require_tokenizer("prompt")
-    return await asyncio.get_running_loop().run_in_executor(_workers, tokenizer.offsets, text)
+    return await lanes.run(len(text), partial(tokenizer.offsets, text))
 
 
 async def detokenize(ids: Sequence[int], keep_special: bool, model: ServedModel) -> str:

@@ -9,7 +9,8 @@ import dataclasses
 import math
 import secrets
 from collections.abc import Awaitable, Mapping, Sequence
-from typing import TypeVar
+from itertools import groupby
+from typing import Any, TypeVar
 
 from .. import limits
 from ..engine.options import EngineInfo
@@ -69,28 +70,42 @@ def check_query(query: Query, model: ServedModel) -> None:
         model.require_compiler(field)
 
 
-def prepare(caller: Caller, query: Query, model: ServedModel) -> asyncio.Future[Request]:
+def prepare(caller: Caller, queries: Sequence[Query], model: ServedModel) -> asyncio.Future[list[Request]]:
     """The slow part, which a short, unconstrained query skips. Cancelling the future abandons the work."""
-    source, field = query.input, grammars.constrained_field(query.constraint, query.chat)
-    prompt = _done(source.ids) if isinstance(source, Tokens) else texts.tokenize(source, model)
-    if prompt.done() and not field:
-        return _done(_build_request(caller, query, prompt.result(), model))
-    task = asyncio.create_task(_finish(caller, query, prompt, field, model))
+    first = queries[0]
+    prompt = _tokens(first, model)
+    if prompt.done() and len(queries) == 1 and not grammars.constrained_field(first.constraint, first.chat):
+        return _done([_build_request(caller, first, _fit_prompt(first, prompt.result(), model), model)])
+    task = asyncio.create_task(_prepare_each(caller, queries, prompt, model))
     task.add_done_callback(lambda _: prompt.cancel())  # The task may be cancelled before it awaits it.
     return task
 
 
-async def _finish(
-    caller: Caller, query: Query, prompt: Awaitable[Sequence[int]], field: str, model: ServedModel
-) -> Request:
-    request = _build_request(caller, query, await prompt, model)
-    if not field:
-        return request
-    tools = model.chat_template.tools if model.chat_template else None
-    matcher = await model.require_compiler(field).compile(
-        query.constraint, query.chat, query.stop_ids, field, tools, request.cache_salt
-    )
-    return dataclasses.replace(request, constraint=matcher)
+async def _prepare_each(
+    caller: Caller, queries: Sequence[Query], first_prompt: Awaitable[Sequence[int]], model: ServedModel
+) -> list[Request]:
+    """The choices of one prompt share its tokens, and the work of compiling its constraint."""
+    requests: list[Request] = []
+    for _, (first, *others) in groupby(queries, key=lambda query: id(query.input)):
+        ids = _fit_prompt(first, await (_tokens(first, model) if requests else first_prompt), model)
+        request, matcher = _build_request(caller, first, ids, model), None
+        if field := grammars.constrained_field(first.constraint, first.chat):
+            tools = model.chat_template.tools if model.chat_template else None
+            matcher = await model.require_compiler(field).compile(
+                first.constraint, first.chat, first.stop_ids, field, tools, request.cache_salt
+            )
+        requests.append(dataclasses.replace(request, constraint=matcher) if matcher else request)
+        for query in others:
+            await asyncio.sleep(0)
+            request = _build_request(caller, query, ids, model)
+            requests.append(dataclasses.replace(request, constraint=matcher.copy()) if matcher else request)
+        if len(requests) < len(queries):
+            await asyncio.sleep(0)
+    return requests
+
+
+def _tokens(query: Query, model: ServedModel) -> asyncio.Future[Any]:
+    return _done(query.input.ids) if isinstance(query.input, Tokens) else texts.tokenize(query.input, model)
 
 
 def _done(result: T) -> asyncio.Future[T]:
@@ -99,14 +114,20 @@ def _done(result: T) -> asyncio.Future[T]:
     return future
 
 
-def _build_request(caller: Caller, query: Query, prompt: Sequence[int], model: ServedModel) -> Request:
-    info, defaults, field = model.info, model.defaults, _INPUT_FIELDS[type(query.input)]
+def _fit_prompt(query: Query, prompt: Sequence[int], model: ServedModel) -> list[int]:
+    field = _INPUT_FIELDS[type(query.input)]
     length = min(len(prompt), query.keep_last_prompt_tokens or len(prompt))
-    max_new_tokens = _fit_context(field, length, query, info)
+    _fit_context(field, length, query, model.info)
+    ids = list(prompt[-length:])
+    limits.check_token_ids(field, ids, model.info.vocab_size)
+    return ids
+
+
+def _build_request(caller: Caller, query: Query, ids: list[int], model: ServedModel) -> Request:
+    info, defaults = model.info, model.defaults
+    max_new_tokens = _fit_context(_INPUT_FIELDS[type(query.input)], len(ids), query, info)
     if query.max_new_tokens is None and defaults.max_new_tokens:
         max_new_tokens = min(max_new_tokens, max(defaults.max_new_tokens, query.min_new_tokens))
-    ids = list(prompt[-length:])
-    limits.check_token_ids(field, ids, info.vocab_size)
 
     stop_ids = frozenset(query.stop_ids) if query.ignore_eos else model.eos_ids.union(query.stop_ids)
     if not 0 <= query.min_new_tokens <= max_new_tokens:

@@ -1,6 +1,7 @@
 """Every route."""
 
 import time
+from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, Request
@@ -10,6 +11,7 @@ from starlette.exceptions import HTTPException
 from ..errors import CallError, Code, quote
 from ..generation.generator import Generator, State
 from ..security import Security
+from ..telemetry.telemetry import Telemetry
 from . import statuses
 from .api import Api
 from .chat import ChatCompletion
@@ -36,7 +38,7 @@ def build_app(generator: Generator, security: Security) -> FastAPI:
         openapi_url=None,
         redirect_slashes=False,
         telemetry={"tracing": False, "metrics": False, "logs": False},  # Calls have theirs, as on gRPC.
-        exception_handlers={HTTPException: _no_route},
+        exception_handlers={HTTPException: partial(_no_route, generator.telemetry)},
     )
     for path, api in _GENERATING.items():
         app.router.add_route(path, Endpoint(path, api, generator, security), ["POST"])  # type: ignore[arg-type]
@@ -92,8 +94,11 @@ def _add_operations(app: FastAPI, generator: Generator) -> None:
         return Response(await telemetry.prometheus(), media_type=telemetry.PROMETHEUS_TYPE)
 
 
-async def _no_route(request: Request, error: HTTPException) -> Response:
+async def _no_route(telemetry: Telemetry, request: Request, error: HTTPException) -> Response:
     message = f"there is no route {quote(request.method + ' ' + request.scope['path'])}"
     response = statuses.refusal(statuses.RouteError(error.status_code, Code.NOT_FOUND, message))
     response.headers.update(error.headers or {})
+    with telemetry.observe(f"{request.method} *", request.headers) as record:  # The path is the caller's.
+        record.fail(Code.NOT_FOUND.name)
+        record.http_status = error.status_code
     return response

@@ -1,8 +1,8 @@
 """Reads a request's JSON into a pydantic model, within limits that keep the event loop's turn short."""
 
-import asyncio
 from codecs import BOM_UTF8
 from collections.abc import Mapping
+from functools import partial
 from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, FailFast, Field, ValidationError, model_validator
@@ -11,11 +11,12 @@ from starlette.requests import Request
 
 from .. import limits
 from ..errors import CallError, Code, invalid
+from ..generation import lanes
+from ..generation.ledger import TOKEN_BYTES, Hold
 from .statuses import RouteError
 
-# Parsing holds the GIL for as long as it takes, and that depends on the values far more than on the bytes.
 _VALUES = 1_000_000  # enough for a batch of token ids
-_OBJECTS = 100_000  # objects, lists, keys and strings, which cost more
+_OBJECT_BYTES = 256  # once parsed
 _INLINE_BYTES = 64 << 10  # A larger body is read in a thread, which lets the loop in while it is validated.
 
 T = TypeVar("T")
@@ -46,19 +47,27 @@ class Fields(BaseModel):
         return {name: value for name, value in fields.items() if value is not None}
 
 
-async def read(request: Request, model: type[M]) -> M:
+async def read(request: Request, model: type[M], hold: Hold) -> M:
     """The content type is not checked, since `curl -d` and many scripts send a wrong one."""
     _check_size(int(request.headers.get("content-length", 0)))
     body = bytearray()
     async for chunk in request.stream():
         body += chunk
         _check_size(len(body))
-    return _parse(body, model) if len(body) <= _INLINE_BYTES else await asyncio.to_thread(_parse, body, model)
+        hold.count_request(len(body))
+    if len(body) <= _INLINE_BYTES:
+        return _parse(body, model)
+    fields, size = await lanes.run(len(body), partial(_parse_large, body, model))
+    hold.count_request(size)
+    return fields
+
+
+def _parse_large(body: bytearray, model: type[M]) -> tuple[M, int]:
+    objects, values = _count(body)
+    return _parse(body, model), 2 * len(body) + objects * _OBJECT_BYTES + values * TOKEN_BYTES
 
 
 def _parse(body: bytearray, model: type[M]) -> M:
-    if len(body) > _OBJECTS:
-        _check_counts(body)
     try:  # Unlike the standard library, this refuses half a surrogate pair, which no tokenizer can take.
         fields = from_json(body.removeprefix(BOM_UTF8), allow_inf_nan=False)
     except ValueError as error:
@@ -74,14 +83,16 @@ def _check_size(size: int) -> None:
         raise _too_large(f"the body is over the limit of {limits.MESSAGE_BYTES} bytes: shorten it")
 
 
-def _check_counts(body: bytearray) -> None:
+def _count(body: bytearray) -> tuple[int, int]:
+    """Its objects, lists, keys and strings, and its values. Raises if either is over its limit."""
     # With the escapes gone, every quote opens or closes a string.
-    parts = body.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"', 2 * _OBJECTS + 2)
+    parts = body.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"', 2 * limits.OBJECTS + 2)
     outside = b"".join(parts[::2])
-    if len(parts) // 2 + outside.count(b"{") + outside.count(b"[") > _OBJECTS:
-        raise _too_large(f"the body has over {_OBJECTS} objects, lists, keys and strings: split it")
-    if outside.count(b",") > _VALUES:
+    if (objects := len(parts) // 2 + outside.count(b"{") + outside.count(b"[")) > limits.OBJECTS:
+        raise _too_large(f"the body has over {limits.OBJECTS} objects, lists, keys and strings: split it")
+    if (values := outside.count(b",")) > _VALUES:
         raise _too_large(f"the body has over {_VALUES} values: split it")
+    return objects, values
 
 
 def _too_large(message: str) -> CallError:

@@ -1,6 +1,8 @@
 """POST /v1/completions."""
 
+import asyncio
 from collections.abc import AsyncIterator, Iterator, Sequence
+from functools import cached_property
 from itertools import chain, repeat, takewhile
 from typing import Annotated, Any, ClassVar
 
@@ -55,20 +57,31 @@ class TextCompletion(Completion):
                 query.logprobs, query.top_logprobs, query.prompt_logprobs = True, self.logprobs, self.echo
         return self.repeat(queries)
 
+    @cached_property
+    def _echoes(self) -> dict[int, asyncio.Task[tuple[str, list[int] | None]]]:
+        """For each prompt, since its choices share the work."""
+        return {}
+
+    async def _echo(
+        self, prompt: str | list[int], ids: list[int], model: ServedModel
+    ) -> tuple[str, list[int] | None]:
+        """The prompt's text, and its tokens' offsets if they are needed and the tokenizer knows them."""
+        if not isinstance(prompt, str) or len(ids) == self.truncate_prompt_tokens:
+            return await texts.detokenize(ids, keep_special=True, model=model), None
+        return prompt, None if self.logprobs is None else await texts.offsets(prompt, model)
+
     async def choice(self, index: int, call: Call, model: ServedModel) -> AsyncIterator[dict[str, Any]]:
         ids = call.request.prompt if call.request else []
-        prompt = self.prompt[index // self.n]
-        as_sent = prompt if isinstance(prompt, str) and len(ids) != self.truncate_prompt_tokens else None
-        echo = ""
-        if self.echo:
-            echo = await texts.detokenize(ids, keep_special=True, model=model) if as_sent is None else as_sent
+        echo, offsets = "", None
+        if self.echo and ids:
+            if (number := index // self.n) not in self._echoes:
+                self._echoes[number] = asyncio.create_task(self._echo(self.prompt[number], ids, model))
+            echo, offsets = await self._echoes[number]
         table = None
         if self.logprobs is not None:
             table = _LogprobTable(model.require_tokenizer("logprobs"), ids, not self.skip_special_tokens)
             if self.echo and ids:
-                table.begin_with_prompt(
-                    echo, None if as_sent is None else await texts.offsets(as_sent, model)
-                )
+                table.begin_with_prompt(echo, offsets)
 
         pieces = [echo]
         async for delta in call:

@@ -2,17 +2,19 @@
 
 import asyncio
 import logging
-from collections.abc import Mapping, Sequence
-from contextlib import AsyncExitStack
+from collections.abc import Coroutine, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
+from typing import Any
 
 from pydantic_core import to_json
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
 from .. import limits
-from ..errors import CallError, server_fault
+from ..errors import CallError, forget_frames, server_fault
 from ..generation.generator import Generator
+from ..generation.ledger import Hold
 from ..generation.query import ID_HEADER, Query
 from ..security import Caller, Security
 from ..telemetry.record import Record
@@ -34,50 +36,47 @@ class Endpoint:
         self._security = security
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request, reply = Request(scope, receive), Reply(send)
+        request, hold = Request(scope, receive), Hold(self._generator.ledger)
+        reply = Reply(send, hold)
         with self._generator.telemetry.observe(self._name, request.headers) as record:
             record.generates = self._api.generates
             places: Mapping[str, str] = {}
             try:
                 caller = self._security.identify(request.headers.items())
-                body = await bodies.read(request, self._api)
-                places = body.places
-                await self._serve(caller, body, request, reply, record)
-            except ClientDisconnect:
+                async with hold:
+                    body = await bodies.read(request, self._api, hold)
+                    places = body.places
+                    hold.begin_answer()
+                    answer = self._answer(caller, body, request.headers, reply, hold, record)
+                    await _while_connected(answer, body.ping, request, reply)
+            except ClientDisconnect as gone:
+                forget_frames(gone)
                 record.fail("CANCELLED")
             except CallError as error:
-                await self._refuse(error, places, reply, record)
+                forget_frames(error)
+                if reply.broken:
+                    record.fail(error.code.name)
+                    await _hang_up(request)
+                else:
+                    await self._refuse(error, places, reply, record)
             except Exception:
                 log.exception("Cannot answer %s", self._name)
                 await self._refuse(server_fault(), places, reply, record)
             record.http_status = reply.status
 
-    async def _serve(self, caller: Caller, body: Api, request: Request, reply: Reply, record: Record) -> None:
-        answering = asyncio.create_task(self._answer(caller, body, request.headers, reply, record))
-        # uvicorn cancels nothing when a connection is lost, and only tells those who ask.
-        watching = asyncio.create_task(_cancel_on_disconnect(request.receive, answering))
-        pinging = asyncio.create_task(reply.keep_alive(body.ping))
-        try:
-            await answering
-        except asyncio.CancelledError:
-            if watching.done():
-                raise ClientDisconnect from None
-            raise
-        finally:
-            watching.cancel()
-            pinging.cancel()
-
     async def _answer(
-        self, caller: Caller, body: Api, headers: Mapping[str, str], reply: Reply, record: Record
+        self, caller: Caller, body: Api, headers: Mapping[str, str], reply: Reply, hold: Hold, record: Record
     ) -> None:
         record.request_id = request_id = limits.choose_request_id(headers.get(ID_HEADER, ""))
         model = self._generator.loaded_model()
+        queries = _identified(body.queries(model), request_id)
         # Every call is accepted before a byte is sent. Leaving the block frees the slots of them all.
-        async with AsyncExitStack() as stack:
-            calls = [
-                await stack.enter_async_context(self._generator.generate(caller, query, body.streams, record))
-                for query in _identified(body.queries(model), request_id)
-            ]
+        generating = (
+            self._generator.generate(caller, queries, body.streams, hold, record)
+            if queries
+            else nullcontext([])
+        )
+        async with generating as calls:
             reply.headers = {ID_HEADER: request_id, "x-request-id": request_id}
             await body.answer(calls, model, request_id, reply)
 
@@ -100,7 +99,34 @@ def _identified(queries: Sequence[Query], request_id: str) -> list[Query]:
     return [replace(query, request_id=f"{request_id}-{index}") for index, query in enumerate(queries)]
 
 
+async def _while_connected(
+    answer: Coroutine[Any, Any, None], ping: bytes, request: Request, reply: Reply
+) -> None:
+    answering = asyncio.create_task(answer)
+    # uvicorn cancels nothing when a connection is lost, and only tells those who ask.
+    watching = asyncio.create_task(_cancel_on_disconnect(request.receive, answering))
+    pinging = asyncio.create_task(reply.keep_alive(ping))
+    try:
+        await answering
+    except asyncio.CancelledError:
+        if watching.done():
+            raise ClientDisconnect from None
+        raise
+    finally:
+        watching.cancel()
+        pinging.cancel()
+
+
+async def _hang_up(request: Request) -> None:
+    request.state.transport.abort()
+    await _disconnect(request.receive)
+
+
 async def _cancel_on_disconnect(receive: Receive, task: asyncio.Task[None]) -> None:
+    await _disconnect(receive)
+    task.cancel()
+
+
+async def _disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
-    task.cancel()

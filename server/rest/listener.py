@@ -2,23 +2,35 @@
 
 import asyncio
 import socket
+import time
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any, cast
 
 import uvicorn
 
+from .. import limits
 from ..errors import StartupError
 from ..generation.generator import Generator
 from ..security import Security
 from .app import build_app
+from .connection import KEEP_ALIVE_SECONDS, Connection
 
 _GRACE_SECONDS = 1.0  # for the last responses to leave
-# Longer than proxies and clients keep an idle connection, so that none sends on one that is being closed.
-_KEEP_ALIVE_SECONDS = 3660
+# What the kernel may hold unsent. With its default of megabytes, a slow reader would look like a dead one.
+_KERNEL_UNSENT_BYTES = 128 << 10
 
 
 class _Server(uvicorn.Server):
     def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
         return nullcontext()  # They belong to the process, which drains both transports.
+
+    async def on_tick(self, counter: int) -> bool:
+        if counter % 10 == 0:  # once a second
+            now = time.monotonic()
+            for connection in list(self.server_state.connections):
+                cast(Connection, connection).enforce_deadlines(now)
+        return await super().on_tick(counter)
 
 
 class HttpListener:
@@ -26,10 +38,12 @@ class HttpListener:
 
     def __init__(self, generator: Generator, security: Security) -> None:
         tls = security.tls.context() if security.tls else None
+        protocol: Any = partial(Connection, generator.telemetry, {}, limits.connections())
         config = uvicorn.Config(
             build_app(generator, security),
             ssl_context_factory=None if tls is None else lambda *_: tls,
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            http=protocol,
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
             ws="none",
             lifespan="off",
             proxy_headers=False,
@@ -56,6 +70,7 @@ class HttpListener:
                 f"Cannot listen on {address}: it is in use, or is not an address that this process may take. "
                 "Stop the other server, or choose another address with --http."
             ) from error
+        listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _KERNEL_UNSENT_BYTES)
         self._serving = asyncio.create_task(self._server.serve([listening]))
         return f"{host}:{listening.getsockname()[1]}"
 

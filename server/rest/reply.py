@@ -7,7 +7,10 @@ from typing import Any
 from pydantic_core import to_json
 from starlette.types import Send
 
+from ..generation.ledger import Hold
+
 SILENCE_SECONDS = 10.0  # Proxies and clients give up on a connection that stays silent.
+_PIECE_BYTES = 64 << 10  # A large body leaves in pieces, so that a reader's progress shows.
 
 _EVENT_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
@@ -22,16 +25,29 @@ _LINE_BREAKS = {chr(code).encode(): b"\\u%04x" % code for code in (0x85, 0x2028,
 class Reply:
     """Several tasks may send events: each is written whole."""
 
-    def __init__(self, send: Send) -> None:
+    def __init__(self, send: Send, hold: Hold) -> None:
         self.headers: dict[str, str] = {}
         self.status: int | None = None  # once it has been sent
         self.events = 0  # sent so far
         self._send = send
+        self._hold = hold
+        self._turn = asyncio.Lock()
         self._last_sent: float | None = None  # while a stream is open
+
+    @property
+    def broken(self) -> bool:
+        """Whether no error can follow: it is not a stream, or its reader was dropped for taking nothing."""
+        stalled = self._hold.dropped and self._hold.sending > 0
+        return self.status is not None and (self._last_sent is None or stalled)
 
     async def json(self, body: bytes, status: int = 200) -> None:
         await self._start(status, {"content-type": "application/json", "content-length": str(len(body))})
-        await self._send({"type": "http.response.body", "body": body})
+        if len(body) <= _PIECE_BYTES:
+            return await self._send({"type": "http.response.body", "body": body})
+        self._hold.count_answer(len(body))
+        for start in range(0, len(body), _PIECE_BYTES):
+            await self._send_piece(body[start : start + _PIECE_BYTES])
+        await self._send_piece(b"", more=False)
 
     async def open_stream(self) -> None:
         await self._start(200, _EVENT_HEADERS)
@@ -58,11 +74,18 @@ class Reply:
 
     async def close_stream(self) -> None:
         self._last_sent = None
-        await self._send({"type": "http.response.body"})
+        await self._send_piece(b"", more=False)
 
     async def _write(self, lines: bytes) -> None:
         self._last_sent = time.monotonic()
-        await self._send({"type": "http.response.body", "body": lines + b"\n\n", "more_body": True})
+        await self._send_piece(lines + b"\n\n")
+
+    async def _send_piece(self, piece: bytes, more: bool = True) -> None:
+        """It waits until the piece before it has left."""
+        async with self._turn:
+            self._hold.begin_send(len(piece) or 1)
+            await self._send({"type": "http.response.body", "body": piece, "more_body": more})
+            self._hold.end_send()
 
     async def _start(self, status: int, headers: dict[str, str]) -> None:
         self.status = status

@@ -6,57 +6,64 @@ grpc cancels a handler's task when its caller cancels, disconnects or passes the
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from typing import Any
 
+import grpc
 from slotline.v1 import inference_pb2 as pb
 
 from ..generation.call import Call
 from ..generation.generator import Generator
 from ..generation.query import ID_HEADER
-from .middleware import Middleware
+from .middleware import Exchange
 from .requests import read_query
 from .responses import write_delta, write_health
 from .statuses import Context
 
-NAME = "slotline.v1.InferenceService"
+SERVICE = pb.DESCRIPTOR.services_by_name["InferenceService"]
 
 
 class InferenceService:
-    def __init__(self, generator: Generator, middleware: Middleware) -> None:
-        self._middleware = middleware
+    def __init__(self, generator: Generator) -> None:
         self._generator = generator
 
-    async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
+    async def Generate(self, request: pb.GenerateRequest, exchange: Exchange) -> pb.GenerateResponse:
         response, texts = pb.GenerateResponse(), []
-        async with self._call(request, context, stream=False) as call:
+        async with self._call(request, exchange, stream=False) as call:
             async for delta in call:
                 response.MergeFrom(write_delta(delta, call.id, self._generator.name))
                 texts.append(delta.text)
         response.text = "".join(texts)
         return response
 
-    async def GenerateStream(self, request: pb.GenerateRequest, context: Context) -> None:
-        async with self._call(request, context, stream=True) as call:
+    async def GenerateStream(self, request: pb.GenerateRequest, exchange: Exchange) -> None:
+        async with self._call(request, exchange, stream=True) as call:
             async for delta in call:
-                await context.write(write_delta(delta, call.id, self._generator.name))
+                await exchange.send(write_delta(delta, call.id, self._generator.name))
 
-    async def Abort(self, request: pb.AbortRequest, context: Context) -> pb.AbortResponse:
-        async with self._middleware.answer(f"{NAME}/Abort", context) as (caller, _, record):
-            freed_slots = await self._generator.abort(caller, request.request_id)
-            record.request_id = request.request_id
+    async def Abort(self, request: pb.AbortRequest, exchange: Exchange) -> pb.AbortResponse:
+        freed_slots = await self._generator.abort(exchange.caller, request.request_id)
+        exchange.record.request_id = request.request_id
         return pb.AbortResponse(aborted=freed_slots is not None, freed_kv_slots=freed_slots or 0)
 
-    async def Health(self, request: pb.HealthRequest, context: Context) -> pb.HealthResponse:
-        # Like a probe, it needs no key and leaves no trace.
-        return write_health(self._generator)
-
     @asynccontextmanager
-    async def _call(self, request: pb.GenerateRequest, context: Context, stream: bool) -> AsyncIterator[Call]:
-        method = f"{NAME}/GenerateStream" if stream else f"{NAME}/Generate"
-        async with self._middleware.answer(method, context) as (caller, headers, record):
-            record.generates = True
-            query = read_query(request)
-            query.request_id = query.request_id or headers.get(ID_HEADER, "")
-            async with self._generator.generate(caller, query, stream, record) as call:
-                if call.request is not None:  # Any earlier, a header would keep a proxy from retrying.
-                    await context.send_initial_metadata(((ID_HEADER, call.id),))
-                yield call
+    async def _call(
+        self, request: pb.GenerateRequest, exchange: Exchange, stream: bool
+    ) -> AsyncIterator[Call]:
+        caller, record = exchange.caller, exchange.record
+        record.generates = True
+        query = read_query(request)
+        query.request_id = query.request_id or exchange.headers.get(ID_HEADER, "")
+        async with self._generator.generate(caller, [query], stream, exchange.hold, record) as (call,):
+            if call.request is not None:  # Any earlier, a header would keep a proxy from retrying.
+                await exchange.send_headers((ID_HEADER, call.id))
+            yield call
+
+
+def serve_health(generator: Generator) -> grpc.GenericRpcHandler:
+    """Like a probe, Health needs no key and leaves no trace. Its request has no field, and is never read."""
+
+    async def health(_: object, context: Context) -> bytes:
+        return write_health(generator).SerializeToString()
+
+    methods: dict[str, Any] = {"Health": grpc.stream_unary_rpc_method_handler(health)}
+    return grpc.method_handlers_generic_handler(SERVICE.full_name, methods)

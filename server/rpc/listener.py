@@ -7,18 +7,15 @@ from typing import Any
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2
-from slotline.v1 import inference_pb2_grpc, tokenizer_pb2_grpc
 
 from .. import limits
 from ..errors import StartupError
 from ..generation.generator import Generator, State
 from ..security import Security, Tls, read_pem
-from .inference import NAME as _INFERENCE
-from .inference import InferenceService
+from . import inference, tokenizer
 from .middleware import Middleware
-from .tokenizer import NAME as _TOKENIZER
-from .tokenizer import TokenizerService
 
+_INFERENCE, _TOKENIZER = inference.SERVICE.full_name, tokenizer.SERVICE.full_name
 _OPTIONS = (
     ("grpc.so_reuseport", 0),  # or a second server would silently share the port
     ("grpc.max_receive_message_length", limits.MESSAGE_BYTES),
@@ -26,6 +23,9 @@ _OPTIONS = (
     ("grpc.server.max_pending_requests", 100_000),
     ("grpc.server.max_pending_requests_hard_limit", 100_000),
     ("grpc.server_max_unrequested_time_in_server", 3600),
+    ("grpc.server_handshake_timeout_ms", limits.ARRIVAL_SECONDS * 1000),
+    # Further calls wait in their client. It bounds the messages that readers who were dropped leave behind.
+    ("grpc.max_concurrent_streams", 8192),
     # A unary call is silent while it generates, and by default a client that pings meanwhile is cut off.
     ("grpc.http2.max_ping_strikes", 0),
     ("grpc.keepalive_permit_without_calls", 1),
@@ -43,19 +43,23 @@ class Listener:
     def __init__(self, generator: Generator, security: Security) -> None:
         self._generator = generator
         self._credentials = None if security.tls is None else _credentials(security.tls)
-        self._server = grpc.aio.server(options=_OPTIONS)
+        self._server = grpc.aio.server(
+            options=(*_OPTIONS, ("grpc.max_allowed_incoming_connections", limits.connections()))
+        )
         self._health = health.aio.HealthServicer()
         self._publishing: set[asyncio.Task[None]] = set()
         middleware = Middleware(generator, security)
-        # Any, because the stubs' base classes allow a streaming handler only to yield, which is slower.
-        inference: Any = InferenceService(generator, middleware)
-        tokenizer: Any = TokenizerService(generator, middleware)
-        inference_pb2_grpc.add_InferenceServiceServicer_to_server(inference, self._server)
-        tokenizer_pb2_grpc.add_TokenizerServiceServicer_to_server(tokenizer, self._server)
+        self._server.add_generic_rpc_handlers(
+            [
+                middleware.serve(inference.SERVICE, inference.InferenceService(generator)),
+                middleware.serve(tokenizer.SERVICE, tokenizer.TokenizerService(generator)),
+                inference.serve_health(generator),
+            ]
+        )
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         services = (_INFERENCE, _TOKENIZER, health.SERVICE_NAME, reflection.SERVICE_NAME)
         reflection.enable_server_reflection(services, self._server)
-        self._server.add_generic_rpc_handlers([_reflection_v1(services)])
+        self._server.add_generic_rpc_handlers([_reflection_v1(services), _Unknown(middleware)])
 
     async def start(self, address: str) -> str:
         """Returns the address, with the port that the system chose if it was 0."""
@@ -97,6 +101,16 @@ class Listener:
         statuses = health_pb2.HealthCheckResponse
         for service, good in (("", ready), (_INFERENCE, ready), (_TOKENIZER, ready), ("liveness", alive)):
             await self._health.set(service, statuses.SERVING if good else statuses.NOT_SERVING)
+
+
+class _Unknown(grpc.GenericRpcHandler):
+    """Added last, it gets the calls of methods that no service has."""
+
+    def __init__(self, middleware: Middleware) -> None:
+        self._handler: Any = grpc.stream_stream_rpc_method_handler(middleware.refuse_unknown)
+
+    def service(self, handler_call_details: grpc.HandlerCallDetails) -> Any:
+        return self._handler
 
 
 def _reflection_v1(services: tuple[str, ...]) -> grpc.GenericRpcHandler:

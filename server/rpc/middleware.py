@@ -1,18 +1,28 @@
-"""What every call goes through: its caller is identified, it is observed, and its error becomes a status."""
+"""What every call goes through: its caller is identified, its request is read, it is observed and counted,
+and its error becomes a status.
+
+Every method is registered as a stream in both directions, which is the same on the wire. Otherwise grpc would
+read and parse the request before the key is checked, and send the response after the call has been logged.
+"""
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from typing import NamedTuple
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any
 
 import grpc
+from google.protobuf import message_factory
+from google.protobuf.descriptor import ServiceDescriptor
+from google.protobuf.message import Message
 
-from ..errors import CallError, server_fault
+from .. import limits
+from ..errors import CallError, Code, forget_frames, server_fault
 from ..generation.generator import Generator
+from ..generation.ledger import Hold
 from ..security import Caller, Security
 from ..telemetry.record import Record
-from . import load_reports, statuses
+from . import load_reports, parsing, statuses
 from .statuses import Context
 
 log = logging.getLogger(__name__)
@@ -20,38 +30,87 @@ log = logging.getLogger(__name__)
 # A caller hangs up at its own deadline, and the server's copy of that deadline is a little later.
 _DEADLINE_SLACK_SECONDS = 0.05
 _REPLICA_FAULTS = ("RESOURCE_EXHAUSTED", "UNAVAILABLE", "INTERNAL")
+# grpc does not say how much of a request has come. One that takes this long counts as the largest.
+_LATE_SECONDS = 5
 
 
-class Envelope(NamedTuple):
+class Exchange:
     """What a handler is given beside its request."""
 
-    caller: Caller
-    headers: dict[str, str]
-    record: Record
+    caller: Caller  # once it is identified
+
+    def __init__(self, context: Context, headers: dict[str, str], hold: Hold, record: Record) -> None:
+        self.headers = headers
+        self.hold = hold
+        self.record = record
+        self.headers_sent: asyncio.Future[None] | None = None
+        self._context = context
+
+    async def send_headers(self, *pairs: tuple[str, str]) -> None:
+        """grpc can never end a call whose task was cancelled in the middle of sending these."""
+        self.headers_sent = asyncio.ensure_future(self._context.send_initial_metadata(pairs))
+        await asyncio.shield(self.headers_sent)
+
+    async def send(self, response: Message) -> None:
+        if self.headers_sent is None:
+            await self.send_headers()
+        data = response.SerializeToString()
+        self.hold.begin_send(len(data))
+        await self._context.write(data)
+        self.hold.end_send()
+
+
+# It returns its one response, or sends a stream's itself.
+Handler = Callable[[Any, Exchange], Awaitable[Message | None]]
 
 
 class Middleware:
     def __init__(self, generator: Generator, security: Security) -> None:
         self._telemetry = generator.telemetry
+        self._ledger = generator.ledger
         self._security = security
         self._load_reports = load_reports.LoadReports(generator)
 
-    @asynccontextmanager
-    async def answer(self, method: str, context: Context) -> AsyncIterator[Envelope]:
-        pairs = [(key, value) for key, value in context.invocation_metadata() or () if isinstance(value, str)]
+    def serve(self, service: ServiceDescriptor, servicer: object) -> grpc.GenericRpcHandler:
+        """The service's methods, as far as the servicer has handlers of their names."""
+        methods: dict[str, Any] = {}
+        for method in service.methods:
+            if handler := getattr(servicer, method.name, None):
+                kind = message_factory.GetMessageClass(method.input_type)
+                answer = partial(self._answer, f"{service.full_name}/{method.name}", kind, handler)
+                methods[method.name] = grpc.stream_stream_rpc_method_handler(answer)
+        return grpc.method_handlers_generic_handler(service.full_name, methods)
+
+    async def refuse_unknown(self, _: object, context: Context) -> None:
+        with self._telemetry.observe("_OTHER", dict(_text_metadata(context))) as record:
+            record.fail("UNIMPLEMENTED")
+        await context.abort(grpc.StatusCode.UNIMPLEMENTED, "there is no such method")
+
+    async def _answer(
+        self, method: str, kind: type[Message], handler: Handler, _: object, context: Context
+    ) -> None:
+        """grpc keeps this frame until a collection, so only `_handle` may hold the request."""
+        pairs = _text_metadata(context)
         headers, error = dict(pairs), None
         with self._telemetry.observe(method, headers) as record:
+            exchange = Exchange(context, headers, Hold(self._ledger), record)
             try:
                 self._security.check_origin(headers.get("origin"))  # A gRPC-Web proxy passes it on.
-                yield Envelope(self._security.identify(pairs), headers, record)
+                exchange.caller = self._security.identify(pairs)
+                async with exchange.hold:
+                    await _handle(kind, handler, exchange, context)
             except CallError as refusal:
-                error = refusal
+                forget_frames(error := refusal)
             except asyncio.CancelledError:
                 record.fail(_why_gone(context))
                 raise
             except grpc.aio.InternalError:  # a write that lost the race with the cancellation
                 record.fail(_why_gone(context))
                 raise asyncio.CancelledError from None
+            except EOFError:  # It was cancelled, by its caller or for its size, or else it sent nothing.
+                record.fail(_why_gone(context))
+                context.set_code(grpc.StatusCode.INVALID_ARGUMENT)
+                context.set_details("the call has no request")
             except Exception:
                 log.exception("Cannot answer %s", method)
                 error = server_fault()
@@ -63,8 +122,46 @@ class Middleware:
             report = self._load_reports.after_call(failed=record.code in _REPLICA_FAULTS)
             trailers.append((load_reports.TRAILER, report))
         if error is not None:
-            await statuses.abort(context, error, trailers)
+            with self._ledger.stranded(exchange.hold.sending):  # The status can only follow that message.
+                if exchange.headers_sent is not None:
+                    await exchange.headers_sent
+                await statuses.abort(context, error, trailers)
         context.set_trailing_metadata(tuple(trailers))
+
+
+async def _handle(kind: type[Message], handler: Handler, exchange: Exchange, context: Context) -> None:
+    request = await parsing.parse(await _receive(context, exchange.hold), kind, exchange.hold)
+    exchange.hold.begin_answer()
+    if (response := await handler(request, exchange)) is not None:
+        await exchange.send(response)
+
+
+async def _receive(context: Context, hold: Hold) -> bytes:
+    timer: asyncio.TimerHandle
+
+    def on_late() -> None:
+        nonlocal timer
+        problem = f"the request did not arrive within {limits.ARRIVAL_SECONDS} seconds"
+        too_late = CallError(Code.RESOURCE_EXHAUSTED, problem)
+        timer = loop.call_later(limits.ARRIVAL_SECONDS - _LATE_SECONDS, hold.drop, too_late)
+        try:
+            hold.count_request(limits.MESSAGE_BYTES)
+        except CallError as error:
+            hold.drop(error)
+
+    loop = asyncio.get_running_loop()
+    timer = loop.call_later(min(_LATE_SECONDS, limits.ARRIVAL_SECONDS), on_late)
+    try:
+        data = await context.read()
+    finally:
+        timer.cancel()
+    if not isinstance(data, bytes):
+        raise EOFError
+    return data
+
+
+def _text_metadata(context: Context) -> list[tuple[str, str]]:
+    return [(key, value) for key, value in context.invocation_metadata() or () if isinstance(value, str)]
 
 
 def _why_gone(context: Context) -> str:

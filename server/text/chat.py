@@ -3,6 +3,7 @@
 import inspect
 import json
 import re
+import sys
 from collections.abc import Callable, Container
 from contextlib import suppress
 from typing import Any
@@ -19,6 +20,7 @@ from .tools.support import ToolSupport, ignored_tools
 _ROLE = re.compile(r"[\w.-]{1,64}")
 _TRUSTED_ROLES = ("system", "developer")
 _SCHEMA_HEADING = "Answer in JSON that fits this schema:"
+_TURN_BYTES = 64
 _TURNS = [Message(role, "Hello") for role in ("system", "user", "assistant", "user")]
 
 
@@ -43,8 +45,8 @@ class ChatTemplate:
                 return {name for name in found if "think" not in name.lower()}
         return self._guard.markup
 
-    def check(self, chat: Chat, max_bytes: int) -> None:
-        """The checks that are quick enough for the event loop."""
+    def check(self, chat: Chat, max_bytes: int) -> int:
+        """The checks that are quick enough for the event loop. Returns a guess at its rendered size."""
         if not chat.messages:
             raise invalid("chat.messages", "is empty; at least one message is needed")
         limits.check_count("chat.messages", chat.messages, limits.CHAT_MESSAGES)
@@ -52,7 +54,8 @@ class ChatTemplate:
         limits.check_tool_calls(len(calls))
         texts = [message.content for message in chat.messages] + [call.arguments_json for call in calls]
         texts.append(chat.shown_schema)
-        limits.check_bytes("chat", sum(len(text.encode()) for text in texts), max_bytes)
+        size = sum(len(text.encode()) for text in texts)
+        limits.check_bytes("chat", size, max_bytes)
         for index, message in enumerate(chat.messages):
             if not _ROLE.fullmatch(message.role):
                 problem = f"is {quote(message.role)}; it must be one word, such as user or assistant"
@@ -64,9 +67,13 @@ class ChatTemplate:
             self.tools.check(chat)
         if reserved := self._reserved.intersection(chat.template_arguments):
             raise invalid("chat.template_arguments", f"cannot set {min(reserved)}, which the server sets")
+        size += sum(len(tool.description) + len(tool.parameters_json_schema) for tool in chat.tools)
+        return size + _TURN_BYTES * (len(chat.messages) + len(calls))
 
-    def encode(self, chat: Chat) -> list[int]:
+    def encode(self, chat: Chat, max_bytes: int = sys.maxsize) -> list[int]:
         rendered = self._render(chat)
+        if (size := len(self._guard.reveal(rendered).encode())) > max_bytes:
+            raise invalid("chat", f"has {size} bytes once rendered; the limit is {max_bytes}: shorten it")
         if not all(tool.name in rendered for tool in chat.tools):  # It may show them only in some chats.
             raise ignored_tools()
         return self._guard.encode(rendered)
@@ -76,6 +83,7 @@ class ChatTemplate:
         tools = [inputs.template_tool(index, tool) for index, tool in enumerate(chat.tools)]
         arguments = dict(chat.template_arguments)
         schema = read_object("constraint.json_schema", chat.shown_schema) if chat.shown_schema else None
+        limits.check_nesting("chat", [*messages, *tools, arguments, schema])
 
         def render(messages: list[dict[str, Any]]) -> str:
             rendered: str = self._wrapped.apply_chat_template(

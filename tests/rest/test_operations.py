@@ -71,7 +71,13 @@ def test_a_hurried_stop_tells_live_streams_and_waits_for_no_silent_caller(small_
 
 def test_a_full_queue_refuses_a_whole_request_and_says_when_to_return(small_folder):
     with serve_http(small_folder, *SMALL, "--max-waiting", 2) as web:
-        response = web.http.post(TEXT, json={"prompt": "a", "n": 3, "stream": True, **ENDLESS})
+        with Steps(web.grpc) as steps:
+            steps.hold_at(1)
+            running = web.grpc.enqueue(prompt="a", max_new_tokens=1)
+            steps.wait_until_held()
+            waiting = web.grpc.enqueue(prompt="b", max_new_tokens=1)
+            response = web.http.post(TEXT, json={"prompt": "a", "n": 2, "stream": True, **ENDLESS})
+        assert next(running).token_ids and next(waiting).token_ids
         assert read_error(response, 429)["type"] == "rate_limit_error"
         assert response.headers["retry-after"] == "1" and 0 < int(response.headers["retry-after-ms"]) <= 1000
         metric = 'outcome="resource_exhausted"'

@@ -1,5 +1,6 @@
 """Follows one answer through its grammar, and says which tokens may come next."""
 
+import copy
 import re
 import threading
 from collections.abc import Collection, Sequence
@@ -56,6 +57,12 @@ class Matcher:
         self._set_mask(self._matcher.compute_bitmask())
         if self._matcher.is_error():
             raise self._explain("cannot be enforced")
+
+    def copy(self) -> "Matcher":
+        """For another answer under the same grammar, before this one has begun."""
+        other = copy.copy(self)
+        other._matcher = self._matcher.deep_copy()
+        return other
 
     def advance(self, token: int) -> None:
         self._matcher.consume_token(token)

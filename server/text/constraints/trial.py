@@ -19,6 +19,9 @@ from .matcher import Matcher, Vocabulary
 CPU_SECONDS = 2
 _MEMORY_BYTES = 1 << 30
 _STACK_BYTES = 1 << 20  # far less than the server's threads have, so that what passes here is safe there
+# No limit of the child's sends these, so they say nothing of the grammar.
+_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT)
+_ATTEMPTS = 2
 
 
 class Trials:
@@ -30,10 +33,14 @@ class Trials:
 
     def survives(self, grammar: str) -> bool:
         """Whether compiling it ends within the limits, be it with an error."""
-        child = self._take_child()
-        if survived := _ask(child, pickle.dumps(grammar)):
-            self._idle.append(child)
-        return survived
+        for _ in range(_ATTEMPTS):
+            child = self._take_child()
+            if _ask(child, pickle.dumps(grammar)):
+                self._idle.append(child)
+                return True
+            if -child.process.returncode not in _FROM_OUTSIDE:
+                return False
+        raise _killed()
 
     def _take_child(self) -> Child:
         with contextlib.suppress(IndexError):
@@ -42,11 +49,17 @@ class Trials:
             return child
         child = Child(__name__, quiet=True)
         if not _ask(child, self._vocabulary):
+            if -child.process.returncode in _FROM_OUTSIDE:
+                raise _killed()
             message = (
                 f"the process that tries grammars exited with status {child.process.returncode} as it started"
             )
             raise CallError(Code.INTERNAL, message)
         return child
+
+
+def _killed() -> CallError:
+    return CallError(Code.UNAVAILABLE, "the process that tries grammars was killed: retry the call")
 
 
 def _ask(child: Child, message: bytes) -> bool:

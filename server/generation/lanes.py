@@ -1,0 +1,26 @@
+"""Threads for work that grows with its input, such as parsing and tokenizing.
+
+Inputs queue by size, so a small one never waits for a large one. The largest take turns on one thread, since
+tokenizing a megabyte needs a hundred more.
+"""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+T = TypeVar("T")
+
+_SMALL_BYTES, _MEDIUM_BYTES = 16 << 10, 256 << 10
+# Threads start only when they are needed.
+_small = ThreadPoolExecutor(4, "small-input")
+_medium = ThreadPoolExecutor(2, "medium-input")
+_large = ThreadPoolExecutor(1, "large-input")
+
+
+def run(size: int, work: Callable[[], T]) -> asyncio.Future[T]:
+    lane = _small if size <= _SMALL_BYTES else _medium if size <= _MEDIUM_BYTES else _large
+    box = [work]  # An executor keeps a cancelled job until its turn, but an emptied box holds no input.
+    future = asyncio.get_running_loop().run_in_executor(lane, lambda: box[0]())
+    future.add_done_callback(lambda _: box.clear())
+    return future
