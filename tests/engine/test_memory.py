@@ -1,6 +1,7 @@
 """Each kind of memory through a real server, against transformers."""
 
 import random
+import re
 import shutil
 
 import grpc
@@ -91,6 +92,17 @@ def test_five_window_layers_in_six_hold_three_times_the_tokens(tmp_path, monkeyp
         with serve(edited_copy(tiny(WINDOWS).folder, tmp_path, **settings), "--device", "cpu") as server:
             slots[kinds[0]] = server.health().load.total_kv_slots
     assert slots["sliding_attention"] >= 3 * slots["full_attention"]
+
+
+def test_windows_take_the_memory_that_fewer_kv_slots_leave(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(hardware, "free_bytes", lambda device: 400 << 20)
+    caplog.set_level("INFO", "slotline")
+    edited_copy(tiny(WINDOWS).folder, tmp_path, sliding_window=1024, max_position_embeddings=32768)
+    for flags in ((), ("--kv-slots", 2048)):
+        with serve(tmp_path, "--device", "cpu", *flags):
+            pass
+    default, chosen = (int(n.replace(",", "")) for n in re.findall(r"([\d,]+) window slots", caplog.text))
+    assert chosen > 1.9 * default
 
 
 @pytest.mark.parametrize(

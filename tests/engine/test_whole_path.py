@@ -3,19 +3,24 @@
 import copy
 import os
 import random
+from contextlib import nullcontext
 
 import pytest
 import torch
 from slotline.server import kernels
+from slotline.server.checkpoints.checkpoint import Checkpoint
+from slotline.server.engine.options import EngineOptions
+from slotline.server.engine.request import Outcome, Request
 from slotline.server.engine.runner import graphs
 from slotline.server.engine.runner.worker import Worker
+from slotline.server.engine.startup import build_engine
 from slotline.v1.inference_pb2 import FINISH_REASON_ABORTED
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from tests.kernels.conftest import gpu  # noqa: F401
 from tests.models.direct import poison
-from tests.serving import joined, serve
+from tests.serving import joined, serve, wait_until
 
 VOCABULARY = 1000
 FOREVER = {"stopping": {"ignore_eos": True}, "output": {"logprobs": True}}
@@ -89,6 +94,36 @@ def check_in_float32(folder, prompts):
 
 def test_a_cpu_reads_no_unwritten_slot(tmp_path):
     check_in_float32(tmp_path, [ids(random.Random(n), n) for n in (3, 17, 65)])
+
+
+class DeadEnd:
+    """A constraint that fails after three tokens."""
+
+    tokens = 0
+
+    def advance(self, token):
+        self.tokens += 1
+
+    @property
+    def mask(self):
+        assert self.tokens < 3, "a dead end"
+        return b"\xff" * 4 * -(-VOCABULARY // 32)
+
+
+def test_a_constraint_that_fails_while_the_next_step_runs_fails_alone(tmp_path, monkeypatch):
+    save_llama(tmp_path, hidden=32, layers=1)
+    engine = build_engine(Checkpoint.open(str(tmp_path)), EngineOptions(device="cpu", kv_slots=128))
+    # As on a GPU: a step is launched before the one ahead of it is read.
+    monkeypatch.setattr(engine._runner, "asynchronous", True)
+    monkeypatch.setattr(engine._runner, "phase", lambda name: nullcontext())
+    monkeypatch.setattr(engine._runner, "thread_context", torch.inference_mode)
+    plain, constrained, endings = Request([5, 6], 20), Request([7], 20, constraint=DeadEnd()), {}
+    engine.submit(plain)
+    engine.submit(constrained)
+    engine.start(lambda report: endings.update(report.endings))
+    wait_until(lambda: len(endings) == 2)
+    engine.stop()
+    assert (endings[plain].outcome, endings[constrained].outcome) == (Outcome.LENGTH, Outcome.FAILED)
 
 
 @pytest.mark.skipif(not os.environ.get("TRITON_INTERPRET"), reason="Triton is not in interpreter mode")

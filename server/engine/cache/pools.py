@@ -113,7 +113,7 @@ class WindowPool(RollingPool):
     def __init__(self, size: int, window: int, step_tokens: int) -> None:
         super().__init__(size, keep=window - 1)
         self._window = window
-        self._spare = min(step_tokens, size // 4)  # a chunk holds more than a window while it is computed
+        self._spare = min(step_tokens, size // 8)  # a chunk holds more than a window while it is computed
 
     def held_by(self, request: Allocation) -> array[int]:
         return request.window
@@ -149,4 +149,6 @@ class StatePool(RollingPool):
         return 0
 
     def peak(self, lengths: Counts, remaining: Counts, headroom: float) -> int:
-        return len(lengths) + 1  # the spare one lets a request move off a shared state
+        # One lets a request move off a shared state. Without the others, the snapshots that newcomers leave
+        # would push out that of their system prompt.
+        return len(lengths) + 1 + self.size // 8

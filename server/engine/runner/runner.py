@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from ...kernels.interface import SAMPLING_WORDS, Ints, Spans
-from ..request import Constraint
 from ..scheduler.step import Chunk, Sequence, Step, StepResult
 from . import logprobs
 from .batch import lay_out
@@ -22,7 +21,7 @@ class Launch:
     """A step on its way through the device."""
 
     sampled: list[Sequence]  # in the order of the logits
-    constrained: dict[int, Constraint]  # by row
+    constrained: list[Sequence]  # those of `sampled` that need a mask
     scored: list[Chunk]
     prompt_scores: list[logprobs.PendingScores]
     tokens: Ints | None = None
@@ -82,8 +81,10 @@ class Runner:
 
     def sample(self, launch: Launch) -> None:
         with self.phase("sample"):
-            if launch.constrained:
-                self._rows.set_masks(launch.constrained)
+            # One that has ended since the launch may have a broken constraint, and its token is dropped.
+            live = (s for s in launch.constrained if s.row >= 0)
+            if constraints := {s.row: s.request.constraint for s in live if s.request.constraint is not None}:
+                self._rows.set_masks(constraints)
             if launch.sampled:
                 self._sampling.run()
                 launch.tokens = self._results.fetch()[: len(launch.sampled)]
@@ -118,19 +119,19 @@ class Runner:
 
     def _load_params(
         self, step: Step, sequences: list[Sequence], spans: Spans
-    ) -> tuple[list[Sequence], dict[int, Constraint]]:
+    ) -> tuple[list[Sequence], list[Sequence]]:
         decodes, completed = len(step.decodes), set(step.completed)
         which = np.array([True] * decodes + [chunk.sequence in completed for chunk in step.chunks])
         sampled = sequences[:decodes] + step.completed
         if not sampled:
-            return [], {}
+            return [], []
         last_tokens = spans.counts.cumsum(dtype=np.int32) - 1
         params = self._rows.params(spans.rows[which], last_tokens[which], spans.end_keys[which] - 1)
         words = np.zeros((self._sampling.size_for(len(params)), SAMPLING_WORDS), np.int32)
         words[len(params) :, 0] = -1
         words[: len(params)] = params.view(np.int32).reshape(-1, SAMPLING_WORDS)
         self._sampling.load(words.ravel(), len(words))
-        return sampled, {s.row: s.request.constraint for s in sampled if s.request.constraint is not None}
+        return sampled, [s for s in sampled if s.request.constraint is not None]
 
     def _score_prompts(
         self, chunks: list[Chunk], sequences: list[Sequence], spans: Spans

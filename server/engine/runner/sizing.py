@@ -10,7 +10,7 @@ from .worker import Worker
 _GIB = 1 << 30
 # Windows and states bound how many requests run, and KV slots how long they grow. Past this share, the
 # former would take away most of what a model gains by not keeping every token.
-_MOST_FOR_WINDOWS_AND_STATES = 0.45
+_MOST_FOR_WINDOWS_AND_STATES = 0.49
 _FOR_EACH_ROW = 3  # its own window or state, and two snapshots
 
 
@@ -31,7 +31,13 @@ def size_pools(worker: Worker, options: EngineOptions, free: int, working_bytes:
     window_slots = _FOR_EACH_ROW * rows * memory.window + len(worker.hidden) if memory.window else 0
     states = _FOR_EACH_ROW * rows if memory.has_states else 0
     if wanted := window_slots * unit.window_slots + states * unit.states:
-        share = min(1, _MOST_FOR_WINDOWS_AND_STATES * budget / wanted)
+        allowed = _MOST_FOR_WINDOWS_AND_STATES * budget
+        if (
+            options.kv_slots is not None
+        ):  # They take what a small KV pool leaves, and give way to a large one.
+            chosen = options.kv_slots * unit.slots
+            allowed = max(budget - chosen, min(allowed, spare - chosen))
+        share = min(1, allowed / wanted)
         # At least what one request needs to make headway.
         window_slots = max(int(share * window_slots), 2 * memory.window)
         states = max(int(share * states), 2 * memory.has_states)

@@ -42,7 +42,7 @@ class Tiled(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Call:
+class Variant:
     """A launch with dtypes in place of its tensors: all that decides which variant is compiled."""
 
     kernel: Any
@@ -53,7 +53,7 @@ class Call:
         return self.kernel.warmup(*map(_for_triton, self.arguments), grid=(1,), **dict(self.constants))
 
 
-_recorded: ContextVar[list[Call] | None] = ContextVar("recorded", default=None)
+_recorded: ContextVar[list[Variant] | None] = ContextVar("recorded", default=None)
 
 
 @cache
@@ -71,7 +71,7 @@ def run(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -
         kernel[grid](*map(_for_triton, arguments), **constants)
     else:
         stand_ins = tuple(_stand_in(kernel, at, argument) for at, argument in enumerate(arguments))
-        calls.append(Call(kernel, stand_ins, tuple(constants.items())))
+        calls.append(Variant(kernel, stand_ins, tuple(constants.items())))
 
 
 def _for_triton(argument: Any) -> Any:
@@ -95,9 +95,9 @@ def _one_block(dtype: torch.dtype, block: tuple[int, ...]) -> Tiled:
 
 
 @contextmanager
-def recording() -> Iterator[list[Call]]:
+def recording() -> Iterator[list[Variant]]:
     """Notes launches without making them."""
-    calls: list[Call] = []
+    calls: list[Variant] = []
     token = _recorded.set(calls)
     try:
         yield calls
@@ -105,7 +105,7 @@ def recording() -> Iterator[list[Call]]:
         _recorded.reset(token)
 
 
-def compile_all(calls: list[Call]) -> None:
+def compile_all(calls: list[Variant]) -> None:
     """The compiler's passes release the GIL, and Triton keeps the results on disk."""
     device = torch.cuda.current_device()
     with ThreadPoolExecutor(
