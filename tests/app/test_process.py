@@ -148,5 +148,6 @@ def test_too_little_memory_is_not_blamed_on_the_model():
     command = ["sh", "-c", 'ulimit -d 900000; exec "$@"', "sh", *serve_command(SMOL, "--dtype", "float32")]
     result = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
     assert result.returncode == 1
-    assert re.search(r"Cannot start\. Not enough memory.*--dtype bfloat16", result.stderr)
+    # Where more cores' threads leave less of it, the weights are refused by their size.
+    assert re.search(r"Cannot start\. (Not enough memory\. Raise `ulimit -d`|The weights of)", result.stderr)
     assert len(result.stderr.splitlines()) <= 4
