@@ -1,6 +1,6 @@
 """What crosses between the event loop and the scheduler thread: requests go down, reports come up."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple, Protocol
@@ -52,6 +52,8 @@ class Request:
     prompt_logprobs: bool = False
     top_logprobs: int = 0
     priority: int = 0
+    caller: Hashable = None  # callers of one priority take turns
+    max_running: int | None = None  # it starts only while its caller has fewer rows than this
     cache_salt: str = ""
     constraint: Constraint | None = None
 

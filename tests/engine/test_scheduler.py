@@ -80,15 +80,6 @@ def test_an_abort_frees_only_what_nobody_else_holds():
     assert [ending.freed_slots for ending in scheduler.take_report().endings.values()] == [1, 102]
 
 
-def test_a_small_request_does_not_overtake_one_that_waits_for_room():
-    scheduler = new_scheduler(slots=100, rows=8, step_tokens=512)
-    running, large, small = Request([1] * 40, 20), Request([2] * 60, 20), Request([3], 1)
-    for request in (running, large, small):
-        scheduler.submit(request)
-    advance(scheduler)
-    assert list(scheduler.take_report().admitted) == [running]
-
-
 def test_the_newest_of_the_lowest_priority_is_preempted():
     scheduler = new_scheduler(slots=1200, rows=8, step_tokens=512)
     requests = [Request([n], 1000, stop_ids=EOS, priority=priority) for n, priority in enumerate((0, 0, 1))]

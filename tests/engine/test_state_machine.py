@@ -6,9 +6,10 @@ from collections import Counter, defaultdict
 
 import pytest
 from slotline.server.engine.cache import snapshots
+from slotline.server.engine.cache.cache import Cache
 from slotline.server.engine.engine import Engine
 from slotline.server.engine.request import Outcome, Request
-from slotline.server.engine.scheduler import admission
+from slotline.server.engine.scheduler import admission, policy
 
 from .fake_runner import POISON, FakeRunner, memory_of, new_scheduler, next_token, score_of
 
@@ -58,6 +59,25 @@ def check_ownership(scheduler):
         assert 0 <= pool.room == pool.size - len(held)
 
 
+def check_lanes(scheduler):
+    policy, live = scheduler._policy, list(scheduler._live.values())
+    assert policy._rows == Counter(s.request.caller for s in live if s.row >= 0)
+    assert policy.waiting == sum(len(lane.waiting) for lane in policy._lanes.values())
+    assert policy.waiting == sum(s.row < 0 for s in live)
+    for key, lane in policy._lanes.items():
+        own = [s for s in live if (s.request.priority, s.request.caller) == key]
+        assert lane.running == {s for s in own if s.row >= 0}
+        assert lane.waiting == [s for s in own if s.row < 0]
+        assert lane.waiting_tokens == sum(s.known for s in lane.waiting)
+
+
+def is_ahead(sequence, other):
+    """Whatever either's caller has been served."""
+    one, two = sequence.request, other.request
+    same_lane = (one.priority, one.caller) == (two.priority, two.caller)
+    return one.priority > two.priority or (same_lane and sequence.arrival < other.arrival)
+
+
 class World:
     def __init__(self, seed):
         chance = self.chance = random.Random(seed)
@@ -77,6 +97,8 @@ class World:
             states=chance.choice([2, 5, 30]),
             prefix_cache=seed % 7 != 6,
         )
+        self.priorities = chance.choice([[0], [0, 0, 0, 1, -1], [0, 1, 2, 3]])
+        self.max_running = chance.choice([{"a": None}, {"a": None, "b": None}, {"a": None, "b": 1, "c": 2}])
         self.poison_rate = chance.choice([0, 0, 0.1])
         fault_rate = chance.choice([0, 0, 0.01])
         self.runner = FakeRunner(
@@ -106,7 +128,9 @@ class World:
                 stop_ids=chance.choice([frozenset(), frozenset([0]), frozenset([7]), frozenset([7])]),
                 logprobs=chance.random() < 0.3,
                 prompt_logprobs=self.memory.start_token is None and chance.random() < 0.2,
-                priority=chance.choice([0, 0, 0, 1, -1]),
+                priority=chance.choice(self.priorities),
+                caller=(caller := chance.choice(list(self.max_running))),
+                max_running=self.max_running[caller],
                 cache_salt=chance.choice(["", "", "", "other"]),
                 constraint=Recorder() if chance.random() < 0.1 else None,
             )
@@ -127,13 +151,24 @@ class World:
         assert not any(sequence.request in self.endings for sequence in sequences)
         assert len(step.decodes) + sum(end - start for _, start, end in step.chunks) <= self.step_tokens
         assert all(end > sequence.encoded for sequence, _, end in step.chunks)
-        for newcomer, _, _ in step.admitted:
-            assert all(newcomer.rank < other.rank for other in self.scheduler._waiting)
+        self.check_order(step)
         check_ownership(self.scheduler)
         for newcomer, _, cached in step.admitted:
             self.seen["hits on snapshots"] += bool(cached and self.scheduler._cache._rolling)
             self.seen["catching up"] += cached < newcomer.matched
             self.seen["retries"] += not newcomer.trusts_cache
+
+    def check_order(self, step):
+        rows = Counter(sequence.request.caller for sequence in self.scheduler._running)
+        assert all(rows[caller] <= most for caller, most in self.max_running.items() if most)
+        priorities = [chunk.sequence.request.priority for chunk in step.chunks]
+        assert priorities == sorted(priorities, reverse=True)
+        waiting = [s for s in self.scheduler._live.values() if s.row < 0]
+        for newcomer, _, _ in step.admitted:
+            ahead = [s for s in waiting if is_ahead(s, newcomer) and not (s.awaits or s.request.max_running)]
+            if ahead:  # Only small requests pass, and only until they add up to the one that waits.
+                assert any(newcomer.known <= s.passed_by <= s.known for s in waiting)
+            self.seen["passes"] += bool(ahead)
 
     def receive(self, report):
         assert not any(r in self.endings for r in (*report.tokens, *report.prompt_scores, *report.endings))
@@ -155,6 +190,7 @@ class World:
             self.engine._step()
             assert self.runner.violations == []
             check_ownership(self.scheduler)
+            check_lanes(self.scheduler)
             if not self.to_come and self.scheduler.idle and self.engine._inbox.empty():
                 self.engine._report()
                 return
@@ -192,6 +228,7 @@ def test_every_request_ends_with_its_own_answer_and_every_slot_returns(monkeypat
     # Admission is hopeful and never learns, so that these short answers overflow the pool.
     monkeypatch.setattr(admission, "_FIRST_GUESS", 2)
     monkeypatch.setattr(admission, "_GAIN", 0)
+    monkeypatch.setattr(policy, "_SMALL", 1)  # these prompts are all short
     monkeypatch.setattr("slotline.server.engine.engine._POLL_SECONDS", 0)
     monkeypatch.setattr(snapshots, "_LEAST_GAIN", 3)
     monkeypatch.setattr(snapshots, "_BEFORE_PROMPT_END", 2)
@@ -203,6 +240,13 @@ def test_every_request_ends_with_its_own_answer_and_every_slot_returns(monkeypat
         make_room(self, pool, count)
 
     monkeypatch.setattr(snapshots.Snapshots, "make_room", counting_evictions)
+    cancel_decode = Cache.cancel_decode
+
+    def counting_displacements(self, request):
+        seen["decodes displaced"] += 1
+        cancel_decode(self, request)
+
+    monkeypatch.setattr(Cache, "cancel_decode", counting_displacements)
     for seed in range(210):
         print("seed", seed)
         world = World(seed)
@@ -212,4 +256,4 @@ def test_every_request_ends_with_its_own_answer_and_every_slot_returns(monkeypat
         assert (world.load.running, world.load.waiting, world.load.free_slots) == (0, 0, world.slots)
         seen.update(world.seen)
     events = ("preemptions", "cache hits", "hits on snapshots", "catching up", "snapshots evicted", "retries")
-    assert all(seen[event] >= 100 for event in (*Outcome, *events)), seen
+    assert all(seen[event] >= 100 for event in (*Outcome, *events, "passes", "decodes displaced")), seen

@@ -5,6 +5,7 @@ from __future__ import annotations
 from array import array
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Self
 
 from .prefix_tree import Node
 
@@ -31,3 +32,4 @@ class Allocation:
     states: array[int] = field(default_factory=_slots)  # its step reads the first, and writes the last
     stops: list[int] = field(default_factory=list)  # the depths at which it has yet to leave snapshots
     snapshot_depth: int = 0  # of the last snapshot that it started from or means to leave
+    awaits: Self | None = None  # the running request for whose work its last match had to wait

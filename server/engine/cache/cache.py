@@ -77,19 +77,16 @@ class Cache:
     # A request's life: match, start, reserve for each step, release.
 
     def match(self, request: Allocation, end: int) -> bool:
-        """Holds what is cached of tokens[:end]. If False, it holds nothing, and must wait for a step."""
+        """Holds what is cached of tokens[:end]. If False, it must let go, and wait for a step."""
         short = self.memory.short_length
         request.rope_offset = short if request.known > short else 0
         request.node = self._tree.root
         if request.trusts_cache:
             request.node = self._tree.descend(request.node, _namespace(request), request.tokens, end)
         request.computed = request.matched = request.node.depth
-        ready = not self._rolling or (
+        return not self._rolling or (
             self._snapshots.resume(request) and all(pool.affordable(request, 1)[0] for pool in self._rolling)
         )
-        if not ready:
-            self.unmatch(request)
-        return ready
 
     def unmatch(self, request: Allocation) -> None:
         self._tree.release(request.node)
@@ -113,6 +110,14 @@ class Cache:
         if self._windows is not None:
             for request, slot in zip(requests, self._take_from(self._windows, len(requests)), strict=True):
                 request.window.append(slot)
+
+    def cancel_decode(self, request: Allocation) -> None:
+        """Takes back its part of `reserve_decodes`, as it has left the step."""
+        self._pool.give(array("i", [request.slots.pop()]))
+        request.computed -= 1
+        if self._windows is not None:
+            self._windows.unshare(array("i", [request.window.pop()]))
+            self._windows.room += 1
 
     def reserve(self, request: Allocation, tokens: int) -> int:
         """For up to so many of its known tokens. Returns how many: a snapshot or a full pool ends a chunk."""

@@ -36,7 +36,9 @@ class Snapshots:
         path = list(request.node.path())
         best = next((node for node in path if node in self._held and node not in self._coming), None)
         depth = best.depth if best else 0
-        if any(node in self._coming and node.depth - depth >= self.least_gain for node in path):
+        better = (node for node in path if node in self._coming and node.depth - depth >= self.least_gain)
+        request.awaits = next((self._coming[node] for node in better), None)
+        if request.awaits is not None:
             return False
         if best:
             self._held.move_to_end(best)

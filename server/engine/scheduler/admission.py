@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Collection
+from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,11 +32,11 @@ class OutputLengths:
         """Short answers end first, so those still `unfinished` count as longer than all that have ended."""
         if self._sorted is None:
             self._sorted = np.array(sorted(self._recent), np.int64)
-        columns = [
+        rows = (
             (s.known - s.prompt_length, s.limit - s.known, s.arrival, len(s.request.stop_ids))
             for s in sequences
-        ]
-        generated, allowed, arrival, stop_ids = np.array(columns, np.int64).reshape(-1, 4).T
+        )
+        generated, allowed, arrival, stop_ids = np.fromiter(chain(*rows), np.int64).reshape(-1, 4).T
         # Each sequence keeps to one quantile of the recent answers that ran longer than it has so far.
         # The quantiles are spread evenly, so the batch's guesses have the spread of real lengths.
         shorter = np.searchsorted(self._sorted, generated, side="right")
@@ -69,17 +70,21 @@ class Forecast:
         self._cache = cache
         self._guesses = lengths
         self._unfinished = len(running) + 1
-        self._shared_slots = (
-            cache.shared_slots
-        )  # a newcomer's match adds to those, but was counted as private
+        # A newcomer's match adds to these, but was counted as private.
+        self._shared_slots = cache.shared_slots
         self._columns = self._describe(running)
 
-    def fits(self, newcomer: Sequence, headroom: float) -> bool:
-        """Adds a sequence that already holds its cached prefix."""
+    def add(self, newcomer: Sequence, headroom: float) -> bool:
+        """Takes a sequence that already holds its cached prefix. Returns whether all fit, as one does."""
         self._columns = np.hstack((self._columns, self._describe([newcomer])))
         lengths, shared, remaining = self._columns
-        return self._cache.can_finish(lengths, shared, remaining, self._shared_slots, headroom)
+        shared_slots = min(self._shared_slots, int(shared.sum()))  # not all that run need be here
+        return len(lengths) == 1 or self._cache.can_finish(lengths, shared, remaining, shared_slots, headroom)
+
+    def drop_last(self) -> None:
+        self._columns = self._columns[:, :-1]
 
     def _describe(self, sequences: Collection[Sequence]) -> NDArray[np.int64]:
-        lengths, shared = [s.known for s in sequences], [self._cache.shared_tokens(s) for s in sequences]
+        cache, lengths = self._cache, [s.known for s in sequences]
+        shared = [cache.shared_tokens(s) for s in sequences] if cache.shared_slots else [0] * len(lengths)
         return np.array([lengths, shared, self._guesses.remaining(sequences, self._unfinished)], np.int64)

@@ -1,17 +1,15 @@
-"""Decides what each step computes, and owns the rows. It knows no device, and asks the cache what fits."""
+"""Decides what each step computes, and owns the rows. The cache says what fits, and the policy who goes."""
 
-from bisect import bisect_left, insort
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import count
-from operator import attrgetter
 
 from ..cache.cache import Cache
 from ..request import Ending, Load, Outcome, Report, Request
 from .admission import Forecast, Headroom, OutputLengths
+from .policy import Policy
 from .step import Chunk, Sequence, Step, StepResult, advance_constraints
 
-_RANK = attrgetter("rank")
 _SHORT_STEP = 1024  # tokens: long enough to keep a GPU's matrix units busy
 _TILE = 256  # step sizes that are multiples of this waste no part of a GEMM's tiles
 
@@ -32,8 +30,8 @@ class Scheduler:
         self._arrivals = count()
         self._live: dict[Request, Sequence] = {}
         self._running: dict[Sequence, None] = {}  # in order of admission
-        self._waiting: list[Sequence] = []  # in order of rank
-        self._waiting_tokens = 0
+        self._policy = Policy()  # it keeps those that wait
+        self._forecast: Forecast | None = None  # of the plan being made, from its first admission on
         self._report = Report()
 
     @property
@@ -42,7 +40,7 @@ class Scheduler:
 
     @property
     def has_waiting(self) -> bool:
-        return bool(self._waiting)
+        return self._policy.waiting > 0
 
     @property
     def has_endings(self) -> bool:
@@ -51,7 +49,7 @@ class Scheduler:
     def take_report(self) -> Report:
         report, self._report, cache = self._report, Report(), self._cache
         slots = cache.total_slots, cache.free_slots, cache.cached_slots
-        report.load = Load(len(self._running), len(self._waiting), *slots)
+        report.load = Load(len(self._running), self._policy.waiting, *slots)
         return report
 
     def submit(self, request: Request) -> None:
@@ -69,10 +67,11 @@ class Scheduler:
                 self._preempt(sequence)
         while True:
             decodes = [s for s in self._running if s.decoding and s.known < s.limit]
-            prefills = [s for s in self._running if not s.decoding]
+            all_decode = len(decodes) == len(self._running)
+            prefills = [] if all_decode else [s for s in self._running if not s.decoding]
             if self._cache.can_continue(decodes, prefills):
                 break
-            victim = max(decodes + prefills, key=_RANK)
+            victim = max(decodes + prefills, key=self._policy.rank)
             self._headroom.update(preempted=len(victim.slots) - self._cache.shared_tokens(victim))
             self._preempt(victim)
 
@@ -80,13 +79,11 @@ class Scheduler:
         self._cache.reserve_decodes(decodes)
         for sequence in decodes:
             sequence.known += 1
-        backlog = sum(s.known - s.computed for s in prefills) + self._waiting_tokens
-        budget = self._step_size(len(decodes), backlog) - len(decodes)
-        for sequence in prefills:
-            if budget > 0:
-                budget -= self._add_chunk(step, sequence, budget)
-        self._admit(step, budget)
-        self._headroom.update(computed=len(decodes) + sum(end - start for _, start, end in step.chunks))
+        size, prefilled, self._forecast = self._step_size(len(decodes), prefills), 0, None
+        for sequence in self._policy.turns(prefills):
+            if sequence.row >= 0 or self._admit(step, sequence, size - prefilled):
+                prefilled += self._add_chunk(step, sequence, size - prefilled - len(step.decodes))
+        self._headroom.update(computed=len(step.decodes) + prefilled)
         return step if step.decodes or step.chunks else None
 
     def commit(self, result: StepResult) -> None:
@@ -132,38 +129,70 @@ class Scheduler:
         for sequence in list(self._live.values()):
             self._end(sequence, Outcome.FAILED, error)
 
-    def _step_size(self, decodes: int, backlog: int) -> int:
+    def _step_size(self, decodes: int, prefills: list[Sequence]) -> int:
         """Long steps stall the streams that are decoding, so they are kept for a deep backlog of prompts."""
-        if decodes == 0:
-            return self._limits.step_tokens
-        least = self._cache.least_chunk(self._waiting[0]) if self._waiting else 0
-        wanted = max(_SHORT_STEP, decodes + max(decodes, backlog // 4, least))
+        if not prefills and not self._policy.waiting:
+            return decodes
+        backlog = self._policy.backlog(prefills) // (4 if decodes else 1)
+        least = max(map(self._cache.least_chunk, self._policy.heads()), default=0)
+        wanted = max(_SHORT_STEP, decodes + max(decodes, backlog, least))
         return min(self._limits.step_tokens, wanted + -wanted % _TILE)
 
-    def _admit(self, step: Step, budget: int) -> None:
-        cache, forecast = self._cache, None
-        while self._waiting and self._free_rows:
-            head = self._waiting[0]
-            if budget < cache.least_chunk(head) or head.known > len(head.tokens):  # a token is in flight
-                return
-            forecast = forecast or Forecast(self._running, cache, self._lengths)
-            if not cache.match(head, head.reusable):
-                return
-            if not forecast.fits(head, self._headroom.slots) and self._running:
-                cache.unmatch(head)
-                return
-            cache.start(head)
-            self._dequeue(head)
-            self._running[head], head.row = None, self._free_rows.pop()
-            step.admitted.append(Chunk(head, 0, head.computed))
-            self._report.admitted[head.request] = head.computed
-            budget -= self._add_chunk(step, head, budget)
+    def _admit(self, step: Step, head: Sequence, tokens: int) -> bool:
+        """Starts it if it can, if need be in the place of others. `tokens` are for it and the decodes."""
+        cache, policy = self._cache, self._policy
+        while True:
+            # If all of a step is decodes, the request that gives up its row gives up a token too.
+            budget = tokens - len(step.decodes) + (not self._free_rows and not step.chunks)
+            in_flight = head.known > len(head.tokens)
+            if in_flight or budget < cache.least_chunk(head) or not (self._free_rows or policy.victim(head)):
+                policy.close()
+                return False
+            self._forecast = self._forecast or Forecast(self._running, cache, self._lengths)
+            ready = cache.match(head, head.reusable)
+            fits = self._forecast.add(head, self._headroom.slots)
+            if ready and fits and self._free_rows:
+                break
+            self._forecast.drop_last()
+            victim = self._find_victim(head, ready, fits)
+            cache.unmatch(head)
+            if victim is None:
+                return False
+            if victim in step.decodes:  # It has no chunk yet, as its turn is later.
+                step.decodes.remove(victim)
+                cache.cancel_decode(victim)
+                victim.known -= 1
+            self._preempt(victim)
+            self._forecast = None
+        cache.start(head)
+        policy.start(head)
+        self._running[head], head.row = None, self._free_rows.pop()
+        step.admitted.append(Chunk(head, 0, head.computed))
+        self._report.admitted[head.request] = head.computed
+        return True
+
+    def _find_victim(self, head: Sequence, ready: bool, fits: bool) -> Sequence | None:
+        """Who must stop for it to start. If nobody, the policy learns whether others may pass it."""
+        policy, victim = self._policy, self._policy.victim(head)
+        if not fits:
+            peers = [s for s in self._running if not policy.outranks(head, s)] if victim else []
+            if victim and Forecast(peers, self._cache, self._lengths).add(head, self._headroom.slots):
+                return victim
+            policy.block(head)
+        elif ready:
+            return victim
+        elif head.awaits is None:
+            policy.close()
+        elif policy.outranks(head, head.awaits):  # whose turn might never come
+            return head.awaits
+        return None
 
     def _add_chunk(self, step: Step, sequence: Sequence, budget: int) -> int:
         start = sequence.computed
         end = start + self._cache.reserve(sequence, budget)
         if end > start:
             step.chunks.append(Chunk(sequence, start, end))
+            self._policy.charge(sequence, end - start)
         if sequence.request.prompt_logprobs:
             scored = min(end, sequence.prompt_length - 1)
             if scored > sequence.scored:
@@ -186,8 +215,9 @@ class Scheduler:
     def _stop(self, sequence: Sequence, resumable: bool) -> None:
         """The one place where a sequence leaves its row and its memory, or the queue."""
         if sequence.row < 0:
-            self._dequeue(sequence)
+            self._policy.dequeue(sequence)
             return
+        self._policy.stop(sequence)
         self._cache.release(sequence, resumable)
         self._free_rows.append(sequence.row)
         del self._running[sequence]
@@ -207,9 +237,4 @@ class Scheduler:
 
     def _enqueue(self, sequence: Sequence) -> None:
         self._live[sequence.request] = sequence
-        insort(self._waiting, sequence, key=_RANK)
-        self._waiting_tokens += sequence.prompt_length
-
-    def _dequeue(self, sequence: Sequence) -> None:
-        del self._waiting[bisect_left(self._waiting, sequence.rank, key=_RANK)]
-        self._waiting_tokens -= sequence.prompt_length
+        self._policy.enqueue(sequence)

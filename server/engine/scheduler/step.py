@@ -21,6 +21,7 @@ class Sequence(Allocation):
     row: int = -1  # -1 unless it is running
     decoding: bool = False  # its next input is the token in its row
     scored: int = 0  # prompt positions whose logits have been scheduled for their logprobs
+    passed_by: int = 0  # tokens of the small requests that have started while it waited for memory
 
     @classmethod
     def of(cls, request: Request, arrival: int, memory: Memory) -> Sequence:
@@ -46,11 +47,6 @@ class Sequence(Allocation):
         copy.tokens, copy.known, copy.scored = self.tokens, len(self.tokens), self.scored
         copy.trusts_cache = False
         return copy
-
-    @property
-    def rank(self) -> tuple[int, int]:
-        """The lowest starts first, and the highest is preempted first."""
-        return -self.request.priority, self.arrival
 
     @property
     def reusable(self) -> int:
