@@ -61,6 +61,24 @@ def test_the_next_turn_starts_from_a_snapshot_whether_or_not_it_keeps_the_answer
     assert (admitted[kept], admitted[dropped]) == (249, 192)
 
 
+@pytest.mark.parametrize("kind", ROLLING)
+def test_a_prompt_that_is_preempted_halfway_goes_on_from_there(kind):
+    scheduler, long = new_scheduler(9000, 1, 100, **ROLLING[kind]), Request([5] * 1000, 1)
+    scheduler.submit(long)
+    for _ in range(5):
+        advance(scheduler)
+    scheduler.submit(Request([7], 1, priority=1))
+    assert computed_in_all(scheduler) == 1 + 500
+    assert scheduler.take_report().preempted == [long]
+
+
+def test_a_full_pool_of_states_keeps_the_snapshot_of_the_system_prompt():
+    scheduler, chance = new_scheduler(99_000, 256, 2048, memory_of(states=True), states=45), random.Random(0)
+    for number in range(200):
+        scheduler.submit(Request([999] * 2000 + [number] * 100, chance.randint(20, 200)))
+    assert computed_in_all(scheduler) == 2 * 2000 + 200 * 100
+
+
 def test_what_ended_in_nan_leaves_the_cache():
     scheduler = new_scheduler(1000, 4, 512)
     scheduler.submit(Request([5] * 100, 3))

@@ -31,5 +31,5 @@ class Allocation:
     window: array[int] = field(default_factory=_slots)  # in the window pool, for the last computed tokens
     states: array[int] = field(default_factory=_slots)  # its step reads the first, and writes the last
     stops: list[int] = field(default_factory=list)  # the depths at which it has yet to leave snapshots
-    snapshot_depth: int = 0  # of the last snapshot that it started from or means to leave
+    snapshot_depth: int = 0  # of the last snapshot that it started from or left
     awaits: Self | None = None  # the running request for whose work its last match had to wait

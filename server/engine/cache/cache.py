@@ -173,7 +173,7 @@ class Cache:
                 request.node, _namespace(request), request.tokens, request.slots, end
             )
         if request.stops and request.stops[0] == end:
-            del request.stops[0]
+            request.snapshot_depth = request.stops.pop(0)
             if request.node.depth >= end:
                 node = self._tree.cut(request.node, end)
                 if not node.pinned:

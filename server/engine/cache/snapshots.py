@@ -49,11 +49,10 @@ class Snapshots:
 
     def choose_stops(self, request: Allocation) -> None:
         """Where its prompt branches from the tree, and just before that prompt ends."""
-        end = request.prompt_length - _BEFORE_PROMPT_END
+        end, last = request.prompt_length - _BEFORE_PROMPT_END, request.snapshot_depth
         for depth in (min(request.matched, end), end):
-            if depth - request.snapshot_depth >= self.least_gain:
-                request.stops.append(depth)
-                request.snapshot_depth = depth
+            if depth - last >= self.least_gain:
+                request.stops.append(last := depth)
 
     def expect(self, node: Node, maker: Allocation) -> None:
         self._coming[node] = maker
