@@ -21,7 +21,7 @@ PROTOC = PATH="$(SCRIPTS):$$PATH" $(PYTHON) -m grpc_tools.protoc -I proto $(PROT
 
 NODE_MODULES := $(addsuffix /node_modules/.package-lock.json,examples/node tests/interop)
 
-.PHONY: help install run test test-interop test-gpu soak bench bench-cpu bench-extraction lint stubs build/path
+.PHONY: help install run test test-interop test-agents test-gpu soak bench bench-cpu bench-extraction lint stubs build/path
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /make \1: /p' Makefile
@@ -38,6 +38,9 @@ test: $(READY) ## Run the tests that need only Python: [ARGS="pytest arguments"]
 
 test-interop: $(READY) $(NODE_MODULES) ## Run the tests that need the programs in .ci/install
 	OMP_WAIT_POLICY=PASSIVE $(PYTHON) -m pytest -m interop tests/interop $(ARGS)
+
+test-agents: $(READY) build/agents/installed ## Run a tool loop with each agent library: [ARGS="LOOP ..."]
+	OMP_WAIT_POLICY=PASSIVE $(PYTHON) -m tests.agents build/agents/bin/python $(ARGS)
 
 test-gpu: $(READY) ## Run the tests that need a GPU, and fail if there is none
 	@$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch finds no CUDA device')"
@@ -74,6 +77,11 @@ stubs: $(READY) ## Regenerate the Python stubs from the .proto files
 	@$(BASE_PYTHON) -c "import sys; sys.version_info >= (3, 11) or sys.exit('Slotline needs Python 3.11 or later: make BASE_PYTHON=python3.12')"
 	test -x .venv/bin/pip || $(BASE_PYTHON) -m venv .venv
 	.venv/bin/python -m pip install --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+build/agents/installed: tests/agents/requirements.txt
+	$(BASE_PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --requirement $<
 	touch $@
 
 %/node_modules/.package-lock.json: %/package-lock.json

@@ -24,7 +24,7 @@ def server():
         yield server
 
 
-@each(blocks("python"), r"(?s)^(?!.*tools=).*(Client|OpenAI)\(")
+@each(blocks("python"), r"(?s)^(?!.*tools=).*(Client|OpenAI|Anthropic)\(")
 def test_python_examples_print_an_answer(server, example, capsys):
     exec(aimed_at(server, example), {"__name__": __name__})
     assert len(capsys.readouterr().out.split()) >= 2
