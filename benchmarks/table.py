@@ -5,16 +5,20 @@ Each server is a real `slotline serve` with random weights, on a loopback port.
 
 import argparse
 import json
+import random
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from slotline.client._bench.workloads import built_in
+import numpy as np
+from slotline.client import Client
+from slotline.client._bench.workloads import built_in, random_ids
 
 from tests.serving import serve_process
 from tests.telemetry.collector import Collector
@@ -26,13 +30,26 @@ Row = dict[str, Any]
 SHAPES = Path(__file__).with_name("shapes")
 BASE = "llama-3.1-8b"
 # The arguments of `slotline bench`, for the runs that are more than a workload's name.
+URGENT = "chat, beside a higher priority"
 VARIANTS = {
+    URGENT: "chat",
     "chat, sampled": "chat --temperature 0.8 --top-p 0.9",
     "steady, aborts": "steady --abort-every 0.05 --requests 160",
     "steady, a tenth constrained": "{constrained} --concurrency 64",
 }
 SERVERS = {
-    BASE: ["single", "chat", "steady", "long", "prefix", "few", "agent", "chat, sampled", "steady, aborts"],
+    BASE: [
+        "single",
+        "chat",
+        "steady",
+        "long",
+        "prefix",
+        "few",
+        "agent",
+        "chat, sampled",
+        "steady, aborts",
+        URGENT,
+    ],
     "traced": ["chat"],
     "text": ["chat", "steady", "steady, a tenth constrained"],
     "fp8": ["single", "chat", "steady"],
@@ -74,6 +91,9 @@ def measure(name: str, folder: Path, flags: list[str], environment: dict[str, st
     shape = name if (SHAPES / name).exists() else BASE
     environment = environment | {"TRITON_CACHE_DIR": str(folder / "kernels")}  # empty at first
     starts = {"cold start": [], "warm start": SERVERS[name]} if name == BASE else {"start": SERVERS[name]}
+    if URGENT in SERVERS[name]:
+        (folder / "keys").write_text("batch\nurgent\n")
+        flags = [*flags, "--api-key-file", str(folder / "keys")]
     for start, runs in starts.items():
         began = time.monotonic()
         with serve_process(SHAPES / shape, "--random-weights", *flags, env=environment) as server:
@@ -82,9 +102,32 @@ def measure(name: str, folder: Path, flags: list[str], environment: dict[str, st
             for run in runs:
                 arguments = VARIANTS.get(run, run).format(constrained=folder / "constrained.jsonl").split()
                 command = [sys.executable, "-m", "slotline.server", "bench", *arguments, "--json"]
-                figures = json.loads(subprocess.check_output([*command, "--target", server.target]))
+                command += ["--target", server.target, "--api-key", "batch"]
+                with ThreadPoolExecutor(1) as pool:
+                    printed = pool.submit(subprocess.check_output, command)
+                    urgent = time_first_tokens(server.target, printed.done) if run == URGENT else {}
+                figures = json.loads(printed.result()) | urgent
                 del figures["model"], figures["workload"]
                 yield {"server": name, "run": run, **figures}
+
+
+def time_first_tokens(target: str, done: Callable[[], bool]) -> Row:
+    """Of another caller's single stream, at a higher priority, for as long as the server is busy.
+
+    It pauses between its requests, because steps are short while it runs, and it must meet the long ones.
+    """
+    chance, waits = random.Random(0), []
+    with Client(target, api_key="urgent") as client:
+        while not done():
+            time.sleep(chance.uniform(0, 0.1))
+            if (health := client.health()).load.running_requests:
+                prompt, began = random_ids(chance, health.model.vocab_size, 128), time.monotonic()
+                with client.stream(prompt, priority=1, max_new_tokens=4, ignore_eos=True) as stream:
+                    next(stream)
+                    waits.append(1e3 * (time.monotonic() - began))
+                    list(stream)
+    figures = {f"urgent_ttft_p{rank}_ms": round(float(np.percentile(waits, rank)), 1) for rank in (50, 99)}
+    return figures | {"urgent_ttft_max_ms": round(max(waits), 1), "urgent_requests": len(waits)}
 
 
 def measure_all(names: list[str], tokenizer: str | None, folder: Path) -> Iterator[Row]:
@@ -125,6 +168,7 @@ def main() -> None:
         "tpot_p50_ms",
         "gap_p99_ms",
         "abort_p99_ms",
+        "urgent_ttft_p99_ms",
         "seconds",
         "kv_slots",
     )
