@@ -11,7 +11,8 @@ from ..models.families import FAMILIES, quirks_of
 from ..models.spec import DecoderSpec, EncoderDecoderSpec
 from ..models.tensor_names import TensorNames
 from .files import Files
-from .fp8 import Fp8Format, fp8_format
+from .formats import format_of
+from .formats.format import Format
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +25,7 @@ class Checkpoint:
     eos_ids: frozenset[int]  # those that the configs name; the tokenizer may know more
     spec: DecoderSpec | EncoderDecoderSpec
     tensor_names: TensorNames
-    fp8: Fp8Format | None
+    format: Format | None  # if it is quantized
     files: Files
 
     @classmethod
@@ -37,7 +38,7 @@ class Checkpoint:
             )
         settings = files.json("config.json")
         _refuse_unsupported(name_or_folder, settings)
-        fp8 = fp8_format(name_or_folder, settings)
+        format = format_of(files, settings)
         family = FAMILIES[settings["model_type"]]
         generation = _generation_config(files, settings)
         try:
@@ -59,7 +60,7 @@ class Checkpoint:
                 "To serve the fine-tune, merge the adapter into them.",
                 name_or_folder,
             )
-        return cls(name_or_folder, config, generation, eos_ids, spec, tensor_names, fp8, files)
+        return cls(name_or_folder, config, generation, eos_ids, spec, tensor_names, format, files)
 
 
 def _refuse_unsupported(source: str, settings: dict[str, Any]) -> None:

@@ -42,7 +42,7 @@ def load_model(
 ) -> Model:
     spec = checkpoint.spec
     wide = choose_dtype(dtype, checkpoint.config.dtype, spec.overflows_float16, device)
-    narrow = quantization.choose(quantize, checkpoint.fp8 is not None, device)
+    narrow = quantization.choose(quantize, device)
     recipe = Recipe(spec, checkpoint.tensor_names, kernels, wide, narrow)
     context_length = min(spec.context_length, max_context or spec.context_length)
 
@@ -53,8 +53,8 @@ def load_model(
             return Decoder(spec, LoadedWeights(source, recipe), context_length)
         return Seq2Seq(spec, LoadedWeights(source, recipe), context_length)
 
-    build(needed := Placeholders())
-    name = str(narrow or wide).removeprefix("torch.")
+    build(needed := Placeholders(checkpoint.format))
+    name = " and ".join(sorted(needed.codings)) or str(wide).removeprefix("torch.")
     if needed.bytes > free_bytes:
         halved = name == "float32" and needed.bytes // 2 <= free_bytes
         raise StartupError(
@@ -65,8 +65,8 @@ def load_model(
     log.info("Loading %s: %s of weights in %s on %s", checkpoint.source, _size(needed.bytes), name, device)
     try:
         if random_weights:
-            return build(RandomValues(device))
-        reader = Reader(TensorFiles(checkpoint.files), checkpoint.tensor_names, checkpoint.fp8, device)
+            return build(RandomValues(device, checkpoint.format))
+        reader = Reader(TensorFiles(checkpoint.files), checkpoint.tensor_names, checkpoint.format, device)
         with _logging_progress(lambda: min(1, reader.values_read / needed.values)):
             model = build(reader)
     except torch.OutOfMemoryError as error:

@@ -2,17 +2,21 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterator
+from itertools import groupby
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..errors import StartupError
-from ..kernels.quantized import FP8
+from ..kernels.quantized import Matrix
 from ..models.tensor_names import Stored, TensorNames
-from . import fp8
-from .fp8 import Fp8Format, Scales
+from . import packing
+from .formats.format import Codes, Format
+from .module_tensors import PACKED_LEAVES, ModuleTensors, beside
+from .quantization import narrowed
 from .sources import Cut, Shape, Wanted
 from .tensor_files import TensorFiles
 
@@ -20,62 +24,102 @@ from .tensor_files import TensorFiles
 _BUFFERS = r"\.inv_freq$|\.(attn|attention)\.(masked_)?bias$"
 # Training leaves these: PPO's value head, and heads for multiple choice and for Medusa's drafts.
 _OTHER_HEADS = r"^(v_head|value_head|multiple_choice_head|medusa_head)\."
+# Calibration for activations. Ours are scaled as they come, if at all.
+_CALIBRATION = r"\.(input|input_global|output|activation|q|k|v|kv|prob)_(scale(_ub)?|zero_point)$"
+# Where makers put the scale of a layer's keys or values, within its attention.
+_CACHE_SCALES = ("{}_scale", "{0}_proj.{0}_scale", "attn.{}_scale", "kv_scale", "{}_proj.output_scale")
 _DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
 
 class _Piece(NamedTuple):
-    """Some of a part's rows. Its values may map a file, of which only what is copied is read."""
+    """Some of a part's rows. Wide values may map a file, of which only what is copied is read."""
 
     label: str
-    values: Tensor
-    scales: Scales | None = None
+    values: Tensor | Codes
 
-    def copy(self, rows: Tensor | slice, columns: slice, device: torch.device) -> Tensor:
-        values = self.values[..., columns][rows].to(device)
-        if self.scales is None:
-            return values
-        return values.float() * self.scales.by_row[rows].to(device)[:, self.scales.blocks[columns]]
+    @property
+    def shape(self) -> torch.Size:
+        return (self.values.codes if isinstance(self.values, Codes) else self.values).shape
+
+    def copy(self, rows: Tensor | slice, columns: slice, device: torch.device) -> packing.Part:
+        if isinstance(self.values, Codes):
+            return packing.packed(self.values, rows, columns)
+        return self.values[..., columns][rows].to(device)
 
 
 class Reader:
     def __init__(
-        self, shards: TensorFiles, tensor_names: TensorNames, format: Fp8Format | None, device: torch.device
+        self, shards: TensorFiles, tensor_names: TensorNames, format: Format | None, device: torch.device
     ) -> None:
         self.device = device
         self.values_read = 0
         self._shards = shards
-        self._fp8 = format
+        self._format = format
         # From the family's names to the checkpoint's own.
         self._names = {re.sub(f"^(?:{tensor_names.prefix})", "", name): name for name in shards.paths}
         harmless = re.compile(
             "|".join(
-                filter(None, (_BUFFERS, _OTHER_HEADS, tensor_names.unused, fp8.UNUSED if format else ""))
+                filter(None, (_BUFFERS, _OTHER_HEADS, tensor_names.unused, _CALIBRATION if format else ""))
             )
         )
         self._unread = {name for name in shards.paths if not harmless.search(name)}
 
     def holds(self, stored: Stored) -> bool:
-        return f"{stored.modules[0]}.weight" in self._names or any(map(self._names.get, stored.otherwise))
+        return any(map(self._has, (f"{stored.modules[0]}.weight", *stored.otherwise)))
 
     def tensor(self, wanted: Wanted, dtype: torch.dtype) -> Tensor:
-        self.values_read += math.prod(wanted.shape)
-        pieces = (self._piece(name, wanted.stored) for name in self._names_of(wanted))
-        return self._join(pieces, wanted.stored, wanted.shape, wanted.cut, dtype)
+        """The pieces fill the rows in turn, so that no second copy of the whole is made."""
+        stored, cut = wanted.stored, wanted.cut or Cut(wanted.shape)
+        joined = torch.empty(wanted.shape, dtype=dtype, device=self.device)
+        rows = joined.flatten(0, -2) if joined.ndim > 2 else joined
+        if cut.rows is not None:
+            sources, places = _stored_rows(wanted).sort()
+        for piece, start, end in self._pieces(wanted):
+            if cut.rows is None:
+                rows[start:end] = _wide(piece.copy(slice(None), cut.columns, self.device))
+            else:
+                own = slice(*torch.searchsorted(sources, torch.tensor([start, end])).tolist())
+                rows[places[own]] = _wide(piece.copy(sources[own] - start, cut.columns, self.device)).to(
+                    dtype
+                )
+        if stored.offset:
+            joined += stored.offset
+        return stored.convert(joined).contiguous() if stored.convert and cut.rows is None else joined
 
-    def fp8_scales(self, wanted: Wanted) -> Tensor | None:
-        if self._fp8 is None:
-            return None
-        pieces = []
-        for name in self._names_of(wanted):
-            label, _, scales = self._piece(name, wanted.stored)
-            if scales is None or scales.by_row.shape[1] > 1:
-                return None
-            pieces.append(_Piece(label, scales.by_row))
-        cut = wanted.cut and Cut((*wanted.cut.whole[:-1], 1), wanted.cut.rows)
-        joined = self._join(pieces, wanted.stored, (*wanted.shape[:-1], 1), cut, torch.float32)[..., 0]
-        return joined.masked_fill_(joined == 0, 1)  # a row of zeros
+    def matrix(self, wanted: Wanted, dtype: torch.dtype, narrow: torch.dtype | None) -> Matrix:
+        if self._format is None:
+            return narrowed(self.tensor(wanted, dtype), narrow)
+        as_stored, height = _stored_rows(wanted).numpy(), wanted.shape[-2]
+        columns = wanted.cut.columns if wanted.cut else slice(None)
+        by_source = as_stored.argsort()
+        sources = as_stored[by_source]
+        runs: dict[int, packing.Part] = {}  # neighbouring rows of one module and one expert, by the first
+        for piece, start, end in self._pieces(wanted):
+            places = np.sort(by_source[slice(*sources.searchsorted([start, end]))])
+            breaks = np.flatnonzero((np.diff(places) > 1) | (places[1:] % height == 0)) + 1
+            for run in filter(len, np.split(places, breaks)):
+                part = piece.copy(torch.from_numpy(as_stored[run] - start), columns, self.device)
+                runs[int(run[0])] = part.to(dtype) if isinstance(part, Tensor) else part
+        joined = [
+            packing.join_rows([runs.pop(first) for first in firsts])
+            for _, firsts in groupby(sorted(runs), lambda first: first // height)
+        ]
+        return narrowed(packing.stack(joined, dtype) if len(wanted.shape) > 2 else joined[0], narrow)
+
+    def cache_scales(self, stored: Stored, layer: int) -> Tensor | None:
+        attention, scales = stored.modules[0].format(layer).rpartition(".")[0], []
+        for kind in "kv":
+            names = (f"{attention}.{place.format(kind)}" for place in _CACHE_SCALES)
+            name = next(filter(self._names.get, names), None)
+            scales.append(1.0 if name is None else self._read(name).max().item())  # of its heads', if several
+            if not 0 < scales[-1] < math.inf:
+                raise StartupError(f"{name} is {scales[-1]}, which is no scale. Download the model again.")
+        return None if scales == [1, 1] else torch.tensor(scales, device=self.device)
 
     def check_all_read(self) -> None:
+        if self._format:  # AutoGPTQ gives every module a bias, and others save zeros that they do not use.
+            spare = [name for name in sorted(self._unread) if name.endswith((".bias", "_zero_point"))]
+            self._unread -= {name for name in spare if not self._shards.read(name).float().any()}
         if self._unread:
             names = sorted(self._unread)
             more = f" and {len(names) - 3} more" if len(names) > 3 else ""
@@ -88,49 +132,40 @@ class Reader:
         names = [f"{module.format(wanted.layer)}.{wanted.kind}" for module in wanted.stored.modules]
         otherwise = [name.format(wanted.layer) for name in wanted.stored.otherwise]
         spellings = list(filter(None, (names, otherwise)))
-        return next((spelling for spelling in spellings if spelling[0] in self._names), spellings[0])
+        return next((spelling for spelling in spellings if self._has(spelling[0])), spellings[0])
 
-    def _join(
-        self, pieces: Iterable[_Piece], stored: Stored, shape: Shape, cut: Cut | None, dtype: torch.dtype
-    ) -> Tensor:
-        """The pieces fill the rows in turn, so that no second copy of the whole is made."""
-        joined = torch.empty(shape, dtype=dtype, device=self.device)
-        rows = joined.flatten(0, -2) if len(shape) > 2 else joined
-        cut = cut or Cut(shape)
-        height, row_shape = (
-            (math.prod(cut.whole[:-1]), cut.whole[-1:]) if len(shape) > 1 else (cut.whole[0], ())
-        )
-        if cut.rows is not None:
-            as_stored = stored.convert(torch.arange(height))[cut.rows] if stored.convert else cut.rows
-            sources, places = as_stored.sort()
+    def _has(self, weight: str) -> bool:
+        return any(beside(weight, leaf) in self._names for leaf in ("weight", *PACKED_LEAVES))
+
+    def _pieces(self, wanted: Wanted) -> Iterator[tuple[_Piece, int, int]]:
+        """Each with its first row and its end, among the rows of the whole part as it is stored."""
+        self.values_read += math.prod(wanted.shape)
+        whole = wanted.cut.whole if wanted.cut else wanted.shape
+        row_shape = whole[-1:] if len(whole) > 1 else ()
         found, start = [], 0
-        for piece in pieces:
+        for name in self._names_of(wanted):
+            piece = self._piece(name, wanted.stored, row_shape)
             found.append(piece.label)
-            end = start + math.prod(piece.values.shape[:1])
-            if end > height or piece.values.shape != (end - start, *row_shape):
-                raise _wrong_shape(found, cut.whole)
-            if cut.rows is None:
-                rows[start:end] = piece.copy(slice(None), cut.columns, self.device)
-            else:
-                own = slice(*torch.searchsorted(sources, torch.tensor([start, end])).tolist())
-                rows[places[own]] = piece.copy(sources[own] - start, cut.columns, self.device).to(dtype)
+            end = start + math.prod(piece.shape[:1])
+            if end > _height(whole) or piece.shape != (end - start, *row_shape):
+                raise _wrong_shape(found, whole)
+            yield piece, start, end
             start = end
-        if start != height:
-            raise _wrong_shape(found, cut.whole)
-        if stored.offset:
-            joined += stored.offset
-        return stored.convert(joined).contiguous() if stored.convert and cut.rows is None else joined
+        if start != _height(whole):
+            raise _wrong_shape(found, whole)
 
-    def _piece(self, name: str, stored: Stored) -> _Piece:
+    def _piece(self, name: str, stored: Stored, row_shape: Shape) -> _Piece:
+        # No format says which way round a quantized `weight` is, where the wide one would be transposed.
+        if self._format and row_shape and not (stored.transposed and name in self._names):
+            module = ModuleTensors(name, row_shape[0], self._names, self._read, self.device)
+            if codes := module.unpack(self._format):
+                return _Piece(f"{name.removesuffix('.weight')} {list(codes.codes.shape)}", codes)
         values = self._read(name)
         label = f"{self._names[name]} {list(values.shape)}"
-        scale_names = [name + suffix for suffix in fp8.SCALE_SUFFIXES if name + suffix in self._names]
-        if values.dtype == FP8 and self._fp8 and scale_names and not stored.transposed:
-            return _Piece(label, values, self._fp8.spread(name, self._read(scale_names[0]), values.shape))
         if values.dtype not in _DTYPES:
             raise StartupError(
-                f"{self._names[name]} is {values.dtype}, and not in a supported FP8 format. "
-                "Use the model's float32, bfloat16 or float16 checkpoint."
+                f"{self._names[name]} is {values.dtype}, which no quantization_config in its config.json "
+                "accounts for. Use the model's float32, bfloat16 or float16 checkpoint."
             )
         if values.ndim == 3:
             return _Piece(label, values.flatten(0, 1))
@@ -144,6 +179,22 @@ class Reader:
             )
         self._unread.discard(self._names[name])
         return self._shards.read(self._names[name]).detach()
+
+
+def _height(shape: Shape) -> int:
+    return math.prod(shape[:-1]) if len(shape) > 1 else shape[0]
+
+
+def _stored_rows(wanted: Wanted) -> Tensor:
+    """Where each wanted row is, among those of the part's modules."""
+    cut, convert = wanted.cut or Cut(wanted.shape), wanted.stored.convert
+    rows = torch.arange(_height(cut.whole))
+    rows = convert(rows) if convert else rows
+    return rows if cut.rows is None else rows[cut.rows]
+
+
+def _wide(part: packing.Part) -> Tensor:
+    return part if isinstance(part, Tensor) else part.widened()
 
 
 def _wrong_shape(found: list[str], shape: Shape) -> StartupError:

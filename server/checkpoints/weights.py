@@ -12,7 +12,6 @@ from ..models.linear import Linear, Writer
 from ..models.spec import Spec
 from ..models.tensor_names import TensorNames
 from ..models.weights import Split
-from . import quantization
 from .sources import Cut, Shape, Source, Wanted
 
 
@@ -22,7 +21,7 @@ class Recipe:
     tensor_names: TensorNames
     kernels: Kernels
     dtype: torch.dtype
-    quantize: torch.dtype | None = None  # the dtype of the layers' matrices, if it has eight bits
+    quantize: torch.dtype | None = None  # what --quantize turns the layers' matrices into
 
 
 class LoadedWeights:
@@ -44,10 +43,11 @@ class LoadedWeights:
         return self._source.tensor(wanted, torch.float32 if wanted.stored.offset else dtype or self.dtype)
 
     def matrix(self, part: str, layer: int, shape: Shape, split: Split = None) -> Matrix:
-        if self._quantize is None:
-            return self.tensor(part, layer, shape, split)
         wanted = self._wanted(part, layer, "weight", shape, split)
-        return quantization.load(self._source, wanted, self.dtype, self._quantize)
+        return self._source.matrix(wanted, self.dtype, self._quantize)
+
+    def cache_scales(self, part: str, layer: int) -> Tensor | None:
+        return self._source.cache_scales(self._tensor_names.stored(part), layer)
 
     def computed(self, make: Callable[[], Tensor]) -> Tensor:
         """Arithmetic on placeholders would import torch's compiler."""

@@ -2,7 +2,7 @@
 
 Shapes: T tokens in a flat batch, H query heads, G key/value heads, D head size, S slots, V vocabulary,
 R rows. Inputs are contiguous unless a docstring says otherwise. A cache has the activations' dtype or FP8,
-which holds keys and values unscaled, and saturates.
+which saturates.
 """
 
 from dataclasses import dataclass, field
@@ -181,6 +181,7 @@ class Kernels(Protocol):
         slots: Tensor,
         rotary: Tensor | None = None,
         head_norms: tuple[Norm, Norm] | None = None,
+        cache_scales: Tensor | None = None,
     ) -> Tensor:
         """Writes keys and values to their slots, where not -1, and returns the queries, [T, H, D].
 
@@ -188,6 +189,9 @@ class Kernels(Protocol):
         [2, S, G, D]. head_norms are
         RMSNorms over each query and key head, applied first. rotary is [context, 2 * P] float32, cosines
         then sines; it turns the pairs (i, P + i) for i < P, and leaves the rest of the head alone.
+
+        cache_scales is [2] float32, for an FP8 cache: keys are stored divided by the first, and values by the
+        second. The queries come back multiplied by the first, which leaves the scores as they were.
         """
 
     def pack_spans(self, spans: Spans, heads: Heads, size: int) -> Ints:

@@ -31,6 +31,9 @@ class Weights(Protocol):
     def matrix(self, part: str, layer: int, shape: Shape, split: Split = None) -> Matrix:
         """One that may be quantized."""
 
+    def cache_scales(self, part: str, layer: int) -> Tensor | None:
+        """[2] float32: what a checkpoint's maker chose to divide this part's keys and values by, in FP8."""
+
     def computed(self, make: Callable[[], Tensor]) -> Tensor:
         """A table that no checkpoint holds."""
 

@@ -240,7 +240,7 @@ def test_quantized_tensors_are_refused_even_if_the_config_is_silent(dtype, tmp_p
         ("llama", {"model_type": "mamba"}, r"'mamba'.*Supported model types: .*llama"),
         ("llama", {"drop": ["model_type"]}, "Supported model types"),
         ("llama", {"model_type": "chatglm", "position_encoding_2d": True}, r"first-generation.*ChatGLM 2"),
-        ("llama", {"quantization_config": {"quant_method": "gptq"}}, r"with gptq.*bfloat16"),
+        ("llama", {"quantization_config": {"quant_method": "hqq"}}, r"with hqq.*bfloat16"),
         ("chatglm3", {"quantization_bit": 4}, "quantized"),
         ("chatglm3", {"rope_ratio": 4}, "rope_ratio of 4"),
         ("chatglm3", {"pre_seq_len": 128}, "pre_seq_len"),

@@ -89,10 +89,10 @@ def test_an_a100_is_offered_int8(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "A100")
     gpu = torch.device("cuda", 0)
     with pytest.raises(StartupError, match=r"8\.9.*A100.*--quantize int8"):
-        quantization.choose("fp8", False, gpu)
-    assert quantization.choose(None, True, gpu) is None
+        quantization.choose("fp8", gpu)
+    assert not quantization.has_fp8(gpu)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 9))
-    assert quantization.choose(None, True, gpu) == FP8
+    assert quantization.choose("fp8", gpu) == FP8
 
 
 @pytest.mark.gpu

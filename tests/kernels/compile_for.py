@@ -6,6 +6,7 @@ import torch
 import triton
 from slotline.server.kernels import gpu
 from slotline.server.kernels.gpu import launch
+from slotline.server.kernels.grouped import BITS, Grouped
 from slotline.server.kernels.interface import (
     SAMPLING_WORDS,
     DeltaRule,
@@ -69,20 +70,44 @@ def gated_delta(dtype):
     gpu.gated_delta(empty(64, 12352, dtype=dtype), *states, gpu.plan_states(ints(9), 4), rule)
 
 
-def launch_quantized(dtype, all_shapes):
-    def matrix(*shape):
-        return Quantized(empty(*shape, dtype=dtype), empty(*shape[:-1], dtype=torch.float32))
+def fp8(*shape):
+    return Quantized(empty(*shape, dtype=FP8), empty(*shape[:-1], dtype=torch.float32))
 
+
+def grouped(coding, group, scales, zeros=False):
+    def matrix(*shape):
+        *stacked, rows, depth = shape
+        codes, table = (
+            empty(*stacked, rows, depth * BITS[coding] // 16, dtype=torch.int16),
+            (*stacked, depth // group, rows),
+        )
+        return Grouped(
+            coding, codes, depth, group, empty(*table, dtype=scales), empty(*table) if zeros else None
+        )
+
+    return matrix
+
+
+def launch_products(matrix, counts, expert_counts, all_shapes):
     norm = Norm(empty(4096), 1e-5)
-    for count in (1, 16, 32, 64, 128, 256, 8192) if all_shapes else (1, 16, 128, 8192):
+    for count in (1, 8, 16, 32, 64, 128, 256, 8192) if all_shapes else counts:
         gpu.linear(empty(count, 4096), matrix(28672, 4096), norm=norm, activation="silu", gated=True)
-        if all_shapes:
+        if all_shapes or count == 8:
             gpu.linear(empty(count, 14336), matrix(4096, 14336), residual=empty(count, 4096))
     experts = Experts(matrix(128, 1536, 2048), matrix(128, 2048, 768), "silu")
-    for count in (1, 512, 8192) if all_shapes else ():
+    for count in (1, 8, 512, 8192) if all_shapes else expert_counts:
         mix_experts(count, experts)
-    if dtype == FP8:
-        gpu.rotate_and_store(empty(2, 6144), empty(2, 9, 8, 128, dtype=FP8), ints(2), ints(2))
+
+
+def launch_quantized(has_fp8, all_shapes):
+    launch_products(grouped("int4", 128, torch.float16, zeros=True), (1, 8, 256, 8192), (), all_shapes)
+    launch_products(grouped("fp4", 32, torch.bfloat16), (), (1, 512), all_shapes)
+    launch_products(grouped("fp8", 128, torch.float32), (16, 256), (), all_shapes)
+    launch_products(grouped("int8", 128, torch.float16, zeros=True), (64,), (), all_shapes)
+    if has_fp8:
+        launch_products(fp8, (1, 16, 128, 8192), (), all_shapes)
+        cache, scales = empty(2, 9, 8, 128, dtype=FP8), empty(2, dtype=torch.float32)
+        gpu.rotate_and_store(empty(2, 6144), cache, ints(2), ints(2), cache_scales=scales)
         attend(Heads(32, 8, 128), Scoring(0.1), count=8192 if all_shapes else 1, kv=FP8)
 
 
@@ -127,8 +152,7 @@ if __name__ == "__main__":
     triton.runtime.driver.set_active(AbsentDriver(int(sys.argv[1])))
     with launch.recording() as calls:
         launch_everything("--all-shapes" in sys.argv)
-        for dtype in (torch.int8, FP8) if int(sys.argv[1]) >= 89 else (torch.int8,):
-            launch_quantized(dtype, "--all-shapes" in sys.argv)
+        launch_quantized(card.capability >= 89, "--all-shapes" in sys.argv)
     for call in dict.fromkeys(calls):
         compiled = call.compile()
         print(compiled.name, compiled.metadata.shared, flush=True)

@@ -3,7 +3,8 @@ from dataclasses import dataclass
 
 import pytest
 import torch
-from slotline.server.kernels.quantized import FP8, Quantized
+from slotline.server.kernels.grouped import Grouped
+from slotline.server.kernels.quantized import FP8, Joined, Quantized
 
 # Of the error's norm, against a float32 reference on the same rounded inputs: a few roundings of the dtype.
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 1.5e-3, torch.bfloat16: 1e-2}
@@ -32,12 +33,14 @@ def exact(tensor):
     """A float32 copy on the CPU, for a reference."""
     if isinstance(tensor, Quantized):
         return Quantized(tensor.values.cpu(), tensor.scales.cpu())
+    if isinstance(tensor, Grouped | Joined):
+        return tensor.widened().cpu()
     return None if tensor is None else tensor.to("cpu", torch.float32, copy=True)
 
 
 def _convert_as_a_gpu_does(values, source, result, rounding):
     """The interpreter's own conversion to FP8 drops the carry when it rounds up, and does not saturate."""
-    dtypes = {"fp8e4nv": FP8, "fp16": torch.float16, "fp32": torch.float32}
+    dtypes = {"fp8e4nv": FP8, "bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
     wide = torch.tensor(values).view(dtypes[source.name]).float()
     if result.name == "fp8e4nv":
         return wide.clamp(-448, 448).to(FP8).view(torch.uint8).numpy()

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 
-@pytest.mark.parametrize("capability", [80, 89, 90, 120])
+@pytest.mark.parametrize("capability", [80, 89, 90, 100, 120])
 def test_every_kernel_compiles_and_fits_shared_memory(capability):
     pytest.importorskip("triton")
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
@@ -15,5 +15,5 @@ def test_every_kernel_compiles_and_fits_shared_memory(capability):
     assert done.returncode == 0, done.stderr[-3000:]
     assert (
         len({line.split()[0] for line in done.stdout.splitlines()})
-        == {80: 24, 89: 25, 90: 26, 120: 25}[capability]
+        == {80: 29, 89: 30, 90: 31, 100: 31, 120: 30}[capability]
     )

@@ -11,7 +11,8 @@ from slotline.server.kernels.cpu import gemm, library
 from slotline.server.kernels.interface import Heads, Norm, Scoring, Spans
 
 from .conftest import Target, exact
-from .test_layers import LINEARS, make_norm
+from .test_grouped import KINDS, grouped
+from .test_layers import LINEARS, compare_linear, make_norm
 
 pytestmark = pytest.mark.skipif(
     not library.SUPPORTED or not shutil.which("gcc"),
@@ -223,3 +224,9 @@ def test_a_damaged_library_is_rebuilt(unloaded, monkeypatch, tmp_path):
         built.write_bytes(content)
         assert library._compiled([*library._GCC, "-DBFLOAT16=0"]).stat().st_size == size
     assert library.library(torch.float32).lanes
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_grouped_products(target, kind):
+    for count, options in zip((1, 2, 1, 15, 1, 4, 40), LINEARS.values(), strict=True):
+        compare_linear(cpu, target, options, target.random(count, 200), grouped("cpu", kind, 74, 200), 74)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from slotline.server.kernels import reference
 from slotline.server.kernels.interface import Experts, Norm, Routing, RowState
-from slotline.server.kernels.quantized import FP8, Quantized
+from slotline.server.kernels.quantized import Quantized
 
 from .conftest import Target, exact
 
@@ -70,8 +70,8 @@ def move_off_the_edges(target, x, norm):
     """Halfway between two of FP8's values, the last bit of a norm decides which way a value is rounded."""
     while True:
         y = reference.norm(exact(x), norm)
-        scales = Quantized.of(y, FP8).scales
-        down, up = (Quantized.of(y * factor, FP8, scales).widened() for factor in (1 - 2e-6, 1 + 2e-6))
+        scales = Quantized.of(y).scales
+        down, up = (Quantized.of(y * factor, scales).widened() for factor in (1 - 2e-6, 1 + 2e-6))
         if (down == up).all():
             return
         x += target.random(*x.shape, scale=0.1) * (down != up).to(x.device)
@@ -81,7 +81,7 @@ def compare_linear(gpu, target, options, x, weight, rows):
     count, depth = x.shape
     bias = target.random(rows) if "bias" in options else None
     norm, reference_norm = make_norm(target, depth, options["norm"]) if "norm" in options else (None, None)
-    if norm is not None and isinstance(weight, Quantized) and weight.values.dtype == FP8:
+    if norm is not None and isinstance(weight, Quantized):
         move_off_the_edges(target, x, reference_norm)
     into = {name: target.random(count, rows) for name in ("residual", "out") if name in options}
     shared = {"activation": options.get("activation"), "gated": "gated" in options}

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from slotline.server.kernels import reference
 from slotline.server.kernels.interface import Heads, Norm, Scoring, Spans
-from slotline.server.kernels.quantized import FP8, Quantized
+from slotline.server.kernels.quantized import FP8
 from slotline.server.kernels.reference import dot_product, products
 
 from .conftest import Target, exact
@@ -50,13 +50,6 @@ def test_a_prepared_weight(cpu, count):
 def test_a_torch_without_the_packing_operators_keeps_plain_weights(monkeypatch):
     monkeypatch.setattr(torch.ops, "mkldnn", None)
     assert not products._can_pack.__wrapped__()
-
-
-@pytest.mark.parametrize(("count", "depth"), [(1, 96), (7, 96), (7, 75), (70, 96)])
-def test_int8_products(cpu, count, depth):
-    x, bias = cpu.random(count, depth, scale=300), cpu.random(38, scale=100)
-    weight = Quantized.of(torch.randn(2, 38, depth) * torch.rand(38, 1), torch.int8)[1]
-    cpu.check(reference.linear(x, weight, bias), F.linear(exact(x), weight.widened(), exact(bias)))
 
 
 @pytest.mark.parametrize("pairs", [8, 3])

@@ -5,7 +5,6 @@ A small model's step is a few hundred tiny operations, and through torch their o
 
 from ..reference import (
     feed,
-    mix_experts,
     pack_spans,
     pack_states,
     packed_spans_limit,
@@ -17,7 +16,7 @@ from ..reference import (
 )
 from .attention import attend, plan_attention
 from .gated_delta import gated_delta
-from .gemm import linear, prepare
+from .gemm import linear, mix_experts, prepare
 from .layers import norm, rotate_and_store
 
 __all__ = [

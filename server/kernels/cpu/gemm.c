@@ -1,10 +1,9 @@
 // A matrix product, with the bias, activation and residual that follow it. gemm.py has the layout.
 
-#include "numbers.h"
+#include "ending.h"
 
 // Tokens multiplied at a time. Each has two sums, and all must stay in registers.
 enum { TILE = LANES == 16 ? 8 : BFLOAT16 ? 4 : 6 };
-enum { NONE, SILU, GELU, GELU_TANH, RELU };  // as in gemm.py
 
 const int lanes = LANES;  // for Python to read
 
@@ -37,38 +36,6 @@ INLINE void multiply(
     for (int t = 0; t < tokens; t++) out[t][0] = sums[t][0], out[t][1] = sums[t][1];
 }
 
-// The normal distribution function, by Abramowitz and Stegun's formula 7.1.26.
-INLINE float normal_share(float x) {
-    float z = fabsf(x) * 0.707106781f, t = 1 / (1 + 0.3275911f * z);
-    float inner = 1.421413741f + t * (-1.453152027f + t * 1.061405429f);
-    float series = 0.254829592f + t * (-0.284496736f + t * inner);
-    float tail = 0.5f * t * series * exponential(-z * z);
-    return x < 0 ? tail : 1 - tail;
-}
-
-#define EACH_LANE _Pragma("omp simd") for (int i = 0; i < LANES; i++)
-
-INLINE void activate(float *y, int activation) {
-    switch (activation) {
-        case SILU: EACH_LANE y[i] *= sigmoid(y[i]); break;
-        case GELU: EACH_LANE y[i] *= normal_share(y[i]); break;
-        case GELU_TANH:  // (1 + tanh(u)) / 2 = sigmoid(2u)
-            EACH_LANE y[i] *= sigmoid(1.595769122f * y[i] * (1 + 0.044715f * y[i] * y[i]));
-            break;
-        case RELU: EACH_LANE y[i] = y[i] < 0 ? 0 : y[i]; break;
-    }
-}
-
-INLINE void add(float *y, const element *more, int count) {
-    if (count == LANES) { EACH_LANE y[i] += widen(more[i]); }
-    else for (int i = 0; i < count; i++) y[i] += widen(more[i]);
-}
-
-INLINE void store(element *out, const float *y, int count) {
-    if (count == LANES) { EACH_LANE out[i] = narrow(y[i]); }
-    else for (int i = 0; i < count; i++) out[i] = narrow(y[i]);
-}
-
 // x is [tokens, depth] words, and out is [tokens, rows], or [tokens, rows / 2] if gated.
 void product(
     const word *x, const words *weight, const element *bias, element *out,
@@ -92,18 +59,8 @@ void product(
             else if (left >= 2) multiply(taken = 2, from, depth, strips, ahead, pace, sums);
             else multiply(taken = 1, from, depth, strips, ahead, pace, sums);
 
-            for (int t = 0; t < taken; t++) {
-                element *row = out + (token + t) * width;
-                for (int half = 1; half >= 0; half--) {  // a gate is in the first, and needs the second
-                    float *y = (float *)&sums[t][half];
-                    if (bias) add(y, bias + first[half], real[half]);
-                    if (gated && half) continue;
-                    activate(y, activation);
-                    if (gated) sums[t][0] *= sums[t][1];
-                    if (adds) add(y, row + first[half], real[half]);
-                    store(row + first[half], y, real[half]);
-                }
-            }
+            for (int t = 0; t < taken; t++)
+                finish(sums[t], bias, out + (token + t) * width, first, real, activation, gated, adds);
         }
     }
 }

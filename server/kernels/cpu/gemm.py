@@ -1,18 +1,24 @@
-"""Linear layers, on weights rearranged for gemm.c."""
+"""Linear layers, on weights rearranged for gemm.c, or packed for grouped.c."""
 
+import ctypes
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from .. import reference
-from ..interface import Activation, Norm
-from ..quantized import Matrix
+from ..grouped import Grouped
+from ..interface import Activation, Experts, Norm, Picks
+from ..quantized import Joined, Matrix
 from ..reference.gemm import Packed
+from ..reference.layers import finish
 from . import layers
 from .library import Library, address, library
 
 _ACTIVATIONS = {None: 0, "silu": 1, "gelu": 2, "gelu_tanh": 3, "relu": 4}
+_CODINGS = {"int4": 0, "int8": 1, "fp4": 2, "fp8": 3}
+_SCALE_DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+_FEW_TOKENS = 32  # for more, widening a grouped matrix once is faster
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,7 +64,17 @@ def linear(
 ) -> Tensor:
     if norm is not None:
         x = layers.norm(x, norm)
-    if not isinstance(weight, Strips):
+    native = weight.native if isinstance(weight, Strips) else library(x.dtype)
+    if isinstance(weight, Joined):
+        y = torch.cat([linear(x, part) for part in weight.parts], dim=1)
+        return finish(y if bias is None else y.add_(bias), activation, gated, residual, out)
+    if isinstance(weight, Grouped) and native is not None and len(x) > _FEW_TOKENS:
+        x = x if weight.order is None else x.index_select(1, weight.order)
+        wide = x.new_empty(weight.rows, x.shape[1])
+        native.widen_grouped(_described(weight), address(wide), x.shape[1], torch.get_num_threads())
+        weight = wide
+    if native is None or not isinstance(weight, Strips | Grouped):
+        assert not isinstance(weight, Strips)
         return reference.linear(
             x, weight, bias, activation=activation, gated=gated, residual=residual, out=out
         )
@@ -67,9 +83,29 @@ def linear(
         out = (
             x.new_empty(tokens, weight.rows // 2 if gated else weight.rows) if residual is None else residual
         )
-    weight.native.product(
-        address(x), address(weight.words), address(bias), address(out),
-        tokens, weight.rows, weight.depth, _ACTIVATIONS[activation], gated, out is residual,
-        torch.get_num_threads(),
-    )  # fmt: skip
+    ending = (_ACTIVATIONS[activation], gated, out is residual, torch.get_num_threads())
+    if isinstance(weight, Strips):
+        native.product(
+            address(x), address(weight.words), address(bias), address(out),
+            tokens, weight.rows, weight.depth, *ending,
+        )  # fmt: skip
+    else:
+        inputs = torch.empty(tokens, weight.stored_columns, dtype=torch.float32)
+        native.grouped_product(
+            address(x), _described(weight), address(bias), address(out), address(inputs), tokens, *ending
+        )
     return out
+
+
+def mix_experts(x: Tensor, picks: Picks, experts: Experts, residual: Tensor) -> Tensor:
+    return reference.mix_experts(x, picks, experts, residual, linear)
+
+
+def _described(weight: Grouped) -> ctypes.Array[ctypes.c_int64]:
+    """As grouped.c's `matrix`."""
+    tensors = (weight.codes, weight.scales, weight.zeros, weight.row_scales, weight.order)
+    scale_dtype = 0 if weight.scales is None else _SCALE_DTYPES[weight.scales.dtype]
+    return (ctypes.c_int64 * 11)(
+        *(address(tensor) or 0 for tensor in tensors), weight.rows, weight.columns, weight.stored_columns,
+        weight.group.bit_length() - 1, _CODINGS[weight.coding], scale_dtype,
+    )  # fmt: skip

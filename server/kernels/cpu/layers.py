@@ -26,9 +26,10 @@ def rotate_and_store(
     slots: Tensor,
     rotary: Tensor | None = None,
     head_norms: tuple[Norm, Norm] | None = None,
+    cache_scales: Tensor | None = None,
 ) -> Tensor:
     if (native := library(cache.dtype)) is None:
-        return reference.rotate_and_store(qkv, cache, positions, slots, rotary, head_norms)
+        return reference.rotate_and_store(qkv, cache, positions, slots, rotary, head_norms, cache_scales)
     (tokens, width), (_, pool, kv_heads, size) = qkv.shape, cache.shape
     qkv = qkv.contiguous()
     heads = width // size - 2 * kv_heads

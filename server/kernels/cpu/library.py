@@ -39,6 +39,8 @@ class Library:
 
         self.lanes = ctypes.c_int.in_dll(loaded, "lanes").value  # 32-bit words in a vector register
         self.product = function("product", 4, 7, 0)
+        self.grouped_product = function("grouped_product", 5, 5, 0)
+        self.widen_grouped = function("widen_grouped", 2, 2, 0)
         self.norm = function("norm", 4, 5, 1)
         self.rotate_and_store = function("rotate_and_store", 8, 8, 1)
         self.attend = function("attend", 8, 10, 2)

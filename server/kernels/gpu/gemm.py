@@ -21,7 +21,7 @@ class Tiles(NamedTuple):
 
 
 class Scales(NamedTuple):
-    """Of the operands that are in eight bits."""
+    """Of the operands that are in FP8."""
 
     tokens: Tensor | None = None  # [T]
     rows: Tensor | None = None  # [N]
@@ -73,15 +73,6 @@ def weight_rows(block, WIDTH: tl.constexpr, ROWS: tl.constexpr, GATED: tl.conste
 
 
 @triton.jit
-def to_float32(w):
-    """The hardware converts integers more slowly than memory delivers them, so they are added to 2^23."""
-    if w.dtype == tl.int8:
-        bits = w.to(tl.uint8, bitcast=True).to(tl.int32) ^ 0x4B000080
-        return bits.to(tl.float32, bitcast=True) - (2**23 + 128)
-    return w.to(tl.float32)
-
-
-@triton.jit
 def multiply(x_rows, live, w_rows, DEPTH: tl.constexpr, BLOCK: tl.constexpr):
     """From pointers to the starts of M input rows and N weight rows, their [M, N] product in float32.
 
@@ -91,20 +82,15 @@ def multiply(x_rows, live, w_rows, DEPTH: tl.constexpr, BLOCK: tl.constexpr):
     x_tile, w_tile = x_rows[:, None] + steps, w_rows[:, None] + steps
     M: tl.constexpr = x_rows.shape[0]
     N: tl.constexpr = w_rows.shape[0]
-    # int8 is converted in registers, from which the wide matrix instructions take only their left operand.
-    SWAPPED: tl.constexpr = w_rows.dtype.element_ty == tl.int8 and M > 16
-    y = tl.zeros((N, M) if SWAPPED else (M, N), tl.float32)
+    y = tl.zeros((M, N), tl.float32)
     for start in range(0, DEPTH, BLOCK):
         if DEPTH % BLOCK == 0:
             x, w = tl.load(x_tile + start, live[:, None], 0.0), tl.load(w_tile + start)
         else:
             inside = steps < DEPTH - start
             x, w = tl.load(x_tile + start, live[:, None] & inside, 0.0), tl.load(w_tile + start, inside, 0.0)
-        if SWAPPED:
-            y = tl.dot(to_float32(w).to(x.dtype), x.T, y, input_precision="tf32x3")
-        else:
-            y = tl.dot(x, w.to(x.dtype).T, y, input_precision="tf32x3")
-    return y.T if SWAPPED else y
+        y = tl.dot(x, w.to(x.dtype).T, y, input_precision="tf32x3")
+    return y
 
 
 @triton.jit
@@ -168,7 +154,7 @@ def _gemv(
         if gain is not None:
             squares += values * values
             values *= tl.load(gain + start + steps, steps < DEPTH - start, 0).to(tl.float32)
-        products += to_float32(w) * values
+        products += w.to(tl.float32) * values
     only = tl.arange(0, 1)
     y = rescale(tl.sum(products, 1)[None, :], token_scales, only, row_scales, rows)
     if gain is not None:  # RMSNorm's divisor is one number, so it can come after the product

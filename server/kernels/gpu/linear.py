@@ -8,9 +8,10 @@ import torch
 import triton
 from torch import Tensor
 
+from ..grouped import Grouped
 from ..interface import Activation, Norm
-from ..quantized import Matrix, Quantized
-from . import gated_gemm, launch, quantized
+from ..quantized import Joined, Matrix, Quantized
+from . import gated_gemm, grouped, launch, quantized
 from .activation import activate_rows
 from .gemm import Tiles, absorbable, product
 
@@ -30,11 +31,22 @@ def linear(
     residual: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    count, depth = x.shape
+    if isinstance(weight, Joined):
+        x, norm = absorbable(x, norm)
+        y = torch.cat([linear(x, part, norm=norm) for part in weight.parts], dim=1)
+        y = y if bias is None else y.add_(bias)
+        if activation is not None:
+            return activate_rows(y, activation, gated)
+        return residual.add_(y) if residual is not None else y if out is None else out.copy_(y)
     if isinstance(weight, Quantized):
-        if not quantized.is_worth_widening(weight, count):
-            return quantized.linear(x, weight, bias, norm, activation, gated, residual, out)
-        weight = quantized.widen(weight, x.dtype)
+        return quantized.linear(x, weight, bias, norm, activation, gated, residual, out)
+    if isinstance(weight, Grouped):
+        if weight.order is not None:
+            x, norm = grouped.in_stored_order(x, weight.order, norm), None
+        if not grouped.is_worth_widening(len(x)):
+            return grouped.linear(x, weight, bias, norm, activation, gated, residual, out)
+        weight = grouped.widen(weight, x.shape[1], x.dtype)
+    count, depth = x.shape
     x, norm = absorbable(x, norm)
     tiles = choose_tiles(count, len(weight), depth, x.element_size(), activation is not None)
     if tiles is None:

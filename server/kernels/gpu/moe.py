@@ -4,16 +4,22 @@ A **pick** is one of a token's experts. Each expert lists its picks; a GEMM's pr
 and its piece of that list, from the lists' lengths. One token needs no lists, and takes two GEMVs.
 """
 
+from collections.abc import Callable
+from functools import cache, partial
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..grouped import Grouped
 from ..interface import Activation, Experts, Picks
-from ..quantized import Quantized
-from . import launch
+from ..quantized import Joined, Matrix, Quantized
+from . import grouped, launch, quantized
+from .dequantize import fields
 from .gemm import UNSCALED, Tiles, finish, multiply, rescale, weight_rows
+from .grouped_gemm import finish_rows, multiply_grouped, tile_rows
+from .grouped_gemv import multiply_one
 from .launch import let_next_start, run, wait
-from .quantized import operands
 
 _SUM_BLOCK = 512
 
@@ -22,33 +28,83 @@ def mix_experts(x: Tensor, picks: Picks, experts: Experts, residual: Tensor) -> 
     (count, hidden), top_k = x.shape, picks.ids.shape[1]
     if count == 1 and isinstance(experts.gate_up, Tensor) and isinstance(experts.down, Tensor):
         return _mix_for_one(x, picks, experts.gate_up, experts.down, experts.activation, residual)
-    expert_count = len(experts.down.values if isinstance(experts.down, Quantized) else experts.down)
-    lengths, lists = picks.ids.new_empty(expert_count), picks.ids.new_empty(expert_count, count)
-    block = 256 if count * top_k <= 512 else 4096
-    run(
-        _list_picks, (expert_count,), picks.ids, lengths, lists, count, TOP_K=top_k, BLOCK=block,
-        num_warps=max(1, block // 512),
-    )  # fmt: skip
-
-    tiles = _choose_tiles(count * top_k / expert_count, x.element_size())
-    pieces = min(expert_count, count * top_k) + count * top_k // tiles.tokens
+    lists = cache(partial(_listed, picks.ids, len(experts.down)))  # unless every product is a GEMV
     y = x
     for matrix, activation in ((experts.gate_up, experts.activation), (experts.down, None)):
-        gated = activation is not None
-        source, weight, scales = (
-            operands(y, matrix) if isinstance(matrix, Quantized) else (y, matrix, UNSCALED)
-        )
-        y = x.new_empty(count * top_k, weight.shape[1] // 2 if gated else weight.shape[1])
-        run(
-            _expert_gemm, (triton.cdiv(weight.shape[1], tiles.rows), pieces),
-            source, weight, *scales, y, lengths, lists, count, EXPERTS=expert_count,
-            PICKS_PER_ROW=top_k if gated else 1, WIDTH=y.shape[1], DEPTH=weight.shape[2],
-            TOKENS=tiles.tokens, ROWS=tiles.rows, BLOCK=tiles.depth, ACTIVATION=activation, GATED=gated,
-            num_warps=tiles.warps, num_stages=tiles.stages,
-        )  # fmt: skip
+        parts = matrix.parts if isinstance(matrix, Joined) else (matrix,)
+        rows = _rows(parts[0])
+        source, y, first = y, x.new_empty(count * top_k, rows if activation is None else rows // 2), 0
+        for part in parts:
+            _multiply_picks(source, part, first, y, picks.ids, lists, activation)
+            first += len(part)
     grid = (count, triton.cdiv(hidden, _SUM_BLOCK))
     run(_add_picks, grid, y, picks.weights, residual, TOP_K=top_k, WIDTH=hidden, BLOCK=_SUM_BLOCK)
     return residual
+
+
+def _rows(matrix: Matrix) -> int:
+    assert not isinstance(matrix, Joined)
+    if isinstance(matrix, Grouped):
+        return matrix.rows
+    return (matrix.values if isinstance(matrix, Quantized) else matrix).shape[1]
+
+
+def _listed(ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
+    """The length of each expert's list of picks, and the lists."""
+    (count, top_k), block = ids.shape, 256 if ids.numel() <= 512 else 4096
+    lengths, lists = ids.new_empty(experts), ids.new_empty(experts, count)
+    run(
+        _list_picks, (experts,), ids, lengths, lists, count, TOP_K=top_k, BLOCK=block,
+        num_warps=max(1, block // 512),
+    )  # fmt: skip
+    return lengths, lists
+
+
+def _multiply_picks(
+    x: Tensor,
+    matrix: Matrix,
+    first: int,
+    out: Tensor,
+    ids: Tensor,
+    listed: Callable[[], tuple[Tensor, Tensor]],
+    activation: Activation | None,
+) -> None:
+    """Fills out's rows for the picks of this matrix's experts, which are numbered from `first`."""
+    assert not isinstance(matrix, Joined)
+    (count, top_k), gated, rows = ids.shape, activation is not None, _rows(matrix)
+    constants = {
+        "EXPERTS": len(matrix), "PICKS_PER_ROW": top_k if gated else 1, "WIDTH": out.shape[1],
+        "DEPTH": x.shape[1], "ACTIVATION": activation, "GATED": gated,
+    }  # fmt: skip
+    if isinstance(matrix, Grouped) and count == 1 and matrix.order is None:
+        (weight, layout), gemv = grouped.operands(matrix), grouped.gemv_tiles(matrix)
+        run(
+            _grouped_expert_gemv, (triton.cdiv(rows, gemv.rows), top_k), x, *weight, out, ids, FIRST=first,
+            ROWS=gemv.rows, BLOCK=gemv.depth, num_warps=gemv.warps, **layout, **constants,
+        )  # fmt: skip
+        return
+    lengths, lists = listed()
+    picks_per_expert = count * top_k / len(lengths)
+    tiles: Tiles | grouped.Tiles
+    if isinstance(matrix, Grouped):
+        # Twice the average, so that most experts' weights are dequantized once.
+        tokens = triton.next_power_of_2(int(2 * triton.next_power_of_2(count) * top_k / len(lengths)))
+        tiles = grouped.gemm_tiles(min(max(tokens, 8), 128), matrix, x.element_size())
+        weight, layout = grouped.operands(matrix)
+        kernel, operands = _grouped_expert_gemm, (x, *weight, matrix.order)
+        constants |= layout | {"WGMMA": grouped.uses_wgmma(tiles)}
+    else:
+        tiles = _choose_tiles(picks_per_expert, x.element_size())
+        source, values, scales = (
+            quantized.operands(x, matrix) if isinstance(matrix, Quantized) else (x, matrix, UNSCALED)
+        )
+        kernel, operands = _expert_gemm, (source, values, *scales)
+    pieces = min(len(matrix), count * top_k) + count * min(len(matrix), top_k) // tiles.tokens
+    run(
+        kernel, (triton.cdiv(rows, tiles.rows), pieces), *operands, out, lengths, lists, count, FIRST=first,
+        TOKENS=tiles.tokens, ROWS=tiles.rows, BLOCK=tiles.depth, num_warps=tiles.warps,
+        num_stages=tiles.stages, **constants,
+    )  # fmt: skip
 
 
 def _choose_tiles(picks_per_expert: float, itemsize: int) -> Tiles:
@@ -145,29 +201,92 @@ def _list_picks(ids, lengths, lists, count, TOP_K: tl.constexpr, BLOCK: tl.const
     tl.store(lengths + expert, length)
 
 
+@triton.jit
+def _find_piece(lengths, EXPERTS: tl.constexpr, TOKENS: tl.constexpr):
+    """This program's expert, or EXPERTS or more if it has none, and its places in that expert's list."""
+    piece, experts = tl.program_id(1), tl.arange(0, triton.next_power_of_2(EXPERTS))
+    pieces = tl.cdiv(tl.load(lengths + experts, experts < EXPERTS, 0), TOKENS)
+    earlier = tl.cumsum(pieces, 0) <= piece
+    places = (piece - tl.sum(tl.where(earlier, pieces, 0))) * TOKENS + tl.arange(0, TOKENS)
+    return tl.sum(earlier.to(tl.int32)), places
+
+
 @triton.jit(do_not_specialize=["count"])
 def _expert_gemm(
-    x, weight, token_scales, row_scales, out, lengths, lists, count,
+    x, weight, token_scales, row_scales, out, lengths, lists, count, FIRST: tl.constexpr,
     EXPERTS: tl.constexpr, PICKS_PER_ROW: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr,
     TOKENS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, ACTIVATION: tl.constexpr,
     GATED: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     let_next_start(PDL)
-    block, piece = tl.program_id(0), tl.program_id(1)
-    experts = tl.arange(0, triton.next_power_of_2(EXPERTS))
+    block = tl.program_id(0)
     wait(PDL)
-    length = tl.load(lengths + experts, experts < EXPERTS, 0)
-    pieces = tl.cdiv(length, TOKENS)
-    earlier = tl.cumsum(pieces, 0) <= piece
-    expert = tl.sum(earlier.to(tl.int32))
+    expert, places = _find_piece(lengths + FIRST, EXPERTS, TOKENS)
     if expert < EXPERTS:
-        places = (piece - tl.sum(tl.where(earlier, pieces, 0))) * TOKENS + tl.arange(0, TOKENS)
-        live = places < tl.load(lengths + expert)
-        picks = tl.load(lists + expert * count + places, live, 0).to(tl.int64)
+        live = places < tl.load(lengths + FIRST + expert)
+        picks = tl.load(lists + (FIRST + expert) * count + places, live, 0).to(tl.int64)
         rows = expert.to(tl.int64) * (2 * WIDTH if GATED else WIDTH) + weight_rows(block, WIDTH, ROWS, GATED)
         y = multiply(x + picks // PICKS_PER_ROW * DEPTH, live, weight + rows * DEPTH, DEPTH, BLOCK)
         y = rescale(y, token_scales, picks // PICKS_PER_ROW, row_scales, rows)
         finish(y, out + picks * WIDTH, live, block, WIDTH, ACTIVATION, GATED, False)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _grouped_expert_gemm(
+    x, codes, scales, zeros, row_scales, order, out, lengths, lists, count, FIRST: tl.constexpr,
+    EXPERTS: tl.constexpr, PICKS_PER_ROW: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr,
+    STORED: tl.constexpr, GROUP: tl.constexpr, CODING: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr,
+    BLOCK: tl.constexpr, WGMMA: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
+    PDL: tl.constexpr,
+):  # fmt: skip
+    let_next_start(PDL)
+    HEIGHT: tl.constexpr = 2 * WIDTH if GATED else WIDTH
+    TABLE: tl.constexpr = (STORED + GROUP - 1) // GROUP * HEIGHT
+    block = tl.program_id(0)
+    wait(PDL)
+    expert, places = _find_piece(lengths + FIRST, EXPERTS, TOKENS)
+    if expert < EXPERTS:
+        live = places < tl.load(lengths + FIRST + expert)
+        picks = tl.load(lists + (FIRST + expert) * count + places, live, 0).to(tl.int64)
+        nth, rows = expert.to(tl.int64), tile_rows(block, WIDTH, ROWS, GATED)
+        y = multiply_grouped(
+            x + picks // PICKS_PER_ROW * DEPTH, live, order if order is None else order + nth * STORED,
+            codes + nth * (HEIGHT * STORED // fields(CODING)),
+            scales if scales is None else scales + nth * TABLE,
+            zeros if zeros is None else zeros + nth * TABLE,
+            rows, 0, (STORED + BLOCK - 1) // BLOCK, HEIGHT, DEPTH, STORED, GROUP, CODING, BLOCK, WGMMA,
+        )  # fmt: skip
+        finish_rows(
+            y, rows + nth * HEIGHT, row_scales, None, out + picks * WIDTH, live, block,
+            WIDTH, ACTIVATION, GATED, False,
+        )  # fmt: skip
+
+
+@triton.jit
+def _grouped_expert_gemv(
+    x, codes, scales, zeros, row_scales, out, ids, FIRST: tl.constexpr, EXPERTS: tl.constexpr,
+    PICKS_PER_ROW: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr, STORED: tl.constexpr,
+    GROUP: tl.constexpr, CODING: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    ACTIVATION: tl.constexpr, GATED: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    let_next_start(PDL)
+    HEIGHT: tl.constexpr = 2 * WIDTH if GATED else WIDTH
+    TABLE: tl.constexpr = (STORED + GROUP - 1) // GROUP * HEIGHT
+    block, pick, only = tl.program_id(0), tl.program_id(1), tl.arange(0, 1)
+    wait(PDL)
+    nth = tl.load(ids + pick).to(tl.int64) - FIRST
+    if (nth >= 0) & (nth < EXPERTS):
+        rows = tile_rows(block, WIDTH, ROWS, GATED)
+        y = multiply_one(
+            x + pick // PICKS_PER_ROW * DEPTH, None, 0.0, codes + nth * (HEIGHT * STORED // fields(CODING)),
+            scales if scales is None else scales + nth * TABLE,
+            zeros if zeros is None else zeros + nth * TABLE,
+            rows, HEIGHT, DEPTH, STORED, GROUP, CODING, BLOCK, False,
+        )  # fmt: skip
+        finish_rows(
+            y, rows + nth * HEIGHT, row_scales, None, out + pick * WIDTH + only, only == 0, block,
+            WIDTH, ACTIVATION, GATED, False,
+        )  # fmt: skip
 
 
 @triton.jit

@@ -1,22 +1,21 @@
-"""Linear layers with 8-bit weights. kernels/quantized.py says what they compute."""
+"""Linear layers with FP8 weights and inputs. kernels/quantized.py says what they compute."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..grouped import LEAST_PEAK
 from ..interface import Activation, Norm
-from ..quantized import FP8, LARGEST, LEAST_PEAK, Quantized
+from ..quantized import FP8, LARGEST_FP8, Quantized
 from . import gated_gemm, launch
 from .activation import activate_rows
-from .gemm import Scales, Tiles, absorbable, product, to_float32
+from .gemm import Scales, Tiles, product
 from .launch import let_next_start, run, wait
 from .normalization import normalize
 
 _FEW = 128  # tokens, up to which a product is bound by reading its weights
-_WIDEN_FROM = 512
-_WIDEN_BLOCK = 4096
-_PER_LARGEST = tl.constexpr(1 / LARGEST[FP8])
+_PER_LARGEST = tl.constexpr(1 / LARGEST_FP8)
 _LEAST_PEAK = tl.constexpr(LEAST_PEAK)
 
 
@@ -31,30 +30,24 @@ def linear(
     out: Tensor | None,
 ) -> Tensor:
     dtype, count = x.dtype, len(x)
-    if matrix.values.dtype != FP8:
-        x, norm = absorbable(x, norm)
-        x, weight, scales = operands(x, matrix)
-    else:
-        (x, weight, scales), norm = operands(x, matrix, norm), None
-        if count > _FEW:
-            if activation is not None and gated and bias is None and gated_gemm.supports(weight, dtype):
-                return gated_gemm.gated_gemm(x, weight, activation, dtype, scales)
-            if out is None and _torch_supports(weight, dtype):
-                y = _through_torch(x, weight, scales, bias)
-                if activation is not None:
-                    return activate_rows(y, activation, gated)
-                return y if residual is None else residual.add_(y)
+    x, weight, scales = operands(x, matrix, norm)
+    if count > _FEW:
+        if activation is not None and gated and bias is None and gated_gemm.supports(weight, dtype):
+            return gated_gemm.gated_gemm(x, weight, activation, dtype, scales)
+        if out is None and _torch_supports(weight, dtype):
+            y = _through_torch(x, weight, scales, bias)
+            if activation is not None:
+                return activate_rows(y, activation, gated)
+            return y if residual is None else residual.add_(y)
     if out is None:
         width = len(weight) // 2 if gated else len(weight)
         out = x.new_empty(count, width, dtype=dtype) if residual is None else residual
-    tiles = choose_tiles(count, x.shape[1], x.element_size())
-    return product(x, weight, bias, out, tiles, norm, activation, residual is not None, scales)
+    tiles = choose_tiles(count, x.shape[1])
+    return product(x, weight, bias, out, tiles, None, activation, residual is not None, scales)
 
 
 def operands(x: Tensor, matrix: Quantized, norm: Norm | None = None) -> tuple[Tensor, Tensor, Scales]:
-    """What a product with this matrix multiplies. A norm is for FP8 only."""
-    if matrix.values.dtype != FP8:
-        return x, matrix.values, Scales(None, matrix.scales)
+    """What a product with this matrix multiplies."""
     values, scales = torch.empty_like(x, dtype=FP8), x.new_empty(len(x), dtype=torch.float32)
     gain, bias, eps = (None, None, 0.0) if norm is None else (norm.weight, norm.bias, norm.eps)
     block = triton.next_power_of_2(x.shape[1])
@@ -65,34 +58,13 @@ def operands(x: Tensor, matrix: Quantized, norm: Norm | None = None) -> tuple[Te
     return values, matrix.values, Scales(scales, matrix.scales)
 
 
-def choose_tiles(count: int, depth: int, itemsize: int) -> Tiles:
-    """`itemsize` is the input's, and so 1 for FP8."""
+def choose_tiles(count: int, depth: int) -> Tiles:
     if count == 1:
-        return Tiles(1, 4, min(2048 if itemsize == 1 else 4096, triton.next_power_of_2(depth)), 4, stages=1)
-    if itemsize > 2:
-        return Tiles(16, 64, 32, warps=4, stages=2)
+        return Tiles(1, 4, min(2048, triton.next_power_of_2(depth)), warps=4, stages=1)
     if not launch.card().hopper:
         return Tiles(16, 32, 256, warps=4, stages=4) if count <= 16 else Tiles(64, 64, 128, warps=4, stages=4)
-    if itemsize > 1 and count <= 16:
-        return Tiles(16, 32, 256, warps=4, stages=6)
-    if count > 64:
-        return Tiles(128, 64, 128, warps=4, stages=6 if itemsize == 1 else 4)
-    if itemsize == 1:  # the wide matrix instructions, which alone multiply FP8 as it is, take 64 tokens
-        return Tiles(64, 64, 256, warps=4, stages=5)
-    return Tiles(triton.next_power_of_2(count), 64, 256, warps=4, stages=4)
-
-
-def is_worth_widening(matrix: Quantized, count: int) -> bool:
-    """int8 weights are multiplied in the input's dtype. With many tokens, converting them once is cheaper."""
-    return matrix.values.dtype == torch.int8 and count >= _WIDEN_FROM
-
-
-def widen(matrix: Quantized, dtype: torch.dtype) -> Tensor:
-    out = torch.empty_like(matrix.values, dtype=dtype)
-    rows, depth = out.shape
-    grid = (rows, triton.cdiv(depth, _WIDEN_BLOCK))
-    run(_widen, grid, matrix.values, matrix.scales, out, DEPTH=depth, BLOCK=_WIDEN_BLOCK)
-    return out
+    # The wide matrix instructions, which alone multiply FP8 as it is, take 64 tokens.
+    return Tiles(128, 64, 128, warps=4, stages=6) if count > 64 else Tiles(64, 64, 256, warps=4, stages=5)
 
 
 def _torch_supports(weight: Tensor, result: torch.dtype) -> bool:
@@ -124,13 +96,3 @@ def _quantize_tokens(
     scale = tl.maximum(tl.max(tl.abs(y)), _LEAST_PEAK) * _PER_LARGEST
     tl.store(values + at, y * tl.div_rn(1.0, scale), inside)
     tl.store(scales + token, scale)
-
-
-@triton.jit
-def _widen(values, scales, out, DEPTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):
-    let_next_start(PDL)
-    row, columns = tl.program_id(0), tl.max_contiguous(tl.program_id(1) * BLOCK + tl.arange(0, BLOCK), 8)
-    at, inside = row.to(tl.int64) * DEPTH + columns, columns < DEPTH
-    wide = to_float32(tl.load(values + at, inside, 0)) * tl.load(scales + row)
-    wait(PDL)
-    tl.store(out + at, wide, inside)

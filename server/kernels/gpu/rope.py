@@ -15,6 +15,7 @@ def rotate_and_store(
     slots: Tensor,
     rotary: Tensor | None = None,
     head_norms: tuple[Norm, Norm] | None = None,
+    cache_scales: Tensor | None = None,
 ) -> Tensor:
     _, _, kv_heads, size = cache.shape
     heads = qkv.shape[1] // size - 2 * kv_heads
@@ -23,7 +24,8 @@ def rotate_and_store(
     run(
         _rotate_and_store, (len(qkv), 3), qkv, queries if heads else None, cache[0], cache[1],
         positions, slots, rotary, query_gain, key_gain, 0.0 if head_norms is None else head_norms[0].eps,
-        HEADS=heads, KV_HEADS=kv_heads, SIZE=size, PAIRS=0 if rotary is None else rotary.shape[1] // 2,
+        cache_scales, HEADS=heads, KV_HEADS=kv_heads, SIZE=size,
+        PAIRS=0 if rotary is None else rotary.shape[1] // 2,
         STRIDE=qkv.stride(0), FEW=len(qkv) <= 32, num_warps=8 if heads * size > 4096 else 4,
     )  # fmt: skip
     return queries
@@ -31,7 +33,7 @@ def rotate_and_store(
 
 @triton.jit(do_not_specialize_on_alignment=["positions", "slots"])
 def _rotate_and_store(
-    qkv, queries, keys, values, positions, slots, rotary, query_gain, key_gain, eps,
+    qkv, queries, keys, values, positions, slots, rotary, query_gain, key_gain, eps, cache_scales,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAIRS: tl.constexpr,
     STRIDE: tl.constexpr, FEW: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -43,23 +45,31 @@ def _rotate_and_store(
     if rotary is not None:
         rotary += tl.load(positions + token).to(tl.int64) * (2 * PAIRS)
     qkv += token * STRIDE
+    factor = 1.0
+    if cache_scales is not None:
+        factor = tl.load(cache_scales + part // 2)
+        factor = tl.where(part == 0, factor, 1 / factor)
     wait(PDL)
     if FEW:  # any earlier, attention's few programs would all go where the product before us left room
         let_next_start(PDL)
     if part == 0:
         if queries is not None:
-            _move_heads(qkv, queries + token * (HEADS * SIZE), rotary, query_gain, eps, HEADS, SIZE, PAIRS)
+            _move_heads(
+                qkv, queries + token * (HEADS * SIZE), rotary, query_gain, eps, factor, HEADS, SIZE, PAIRS
+            )
     elif slot >= 0:
         at = slot * (KV_HEADS * SIZE)
         if part == 1:
-            _move_heads(qkv + HEADS * SIZE, keys + at, rotary, key_gain, eps, KV_HEADS, SIZE, PAIRS)
+            _move_heads(qkv + HEADS * SIZE, keys + at, rotary, key_gain, eps, factor, KV_HEADS, SIZE, PAIRS)
         else:
-            _move_heads(qkv + (HEADS + KV_HEADS) * SIZE, values + at, None, None, eps, KV_HEADS, SIZE, 0)
+            _move_heads(
+                qkv + (HEADS + KV_HEADS) * SIZE, values + at, None, None, eps, factor, KV_HEADS, SIZE, 0
+            )
 
 
 @triton.jit
 def _move_heads(
-    source, target, rotary, gain, eps, HEADS: tl.constexpr, SIZE: tl.constexpr, PAIRS: tl.constexpr
+    source, target, rotary, gain, eps, factor, HEADS: tl.constexpr, SIZE: tl.constexpr, PAIRS: tl.constexpr
 ):
     scale = 1.0
     if gain is not None:
@@ -73,11 +83,11 @@ def _move_heads(
             tl.load(rotary + pairs, pairs < PAIRS, 0),
             tl.load(rotary + PAIRS + pairs, pairs < PAIRS, 0),
         )
-        tl.store(target + at, a * cos - b * sin, inside)
-        tl.store(target + at + PAIRS, b * cos + a * sin, inside)
+        tl.store(target + at, (a * cos - b * sin) * factor, inside)
+        tl.store(target + at + PAIRS, (b * cos + a * sin) * factor, inside)
     if 2 * PAIRS < SIZE:
         rest, rest_at, rest_inside = _columns(source, gain, scale, 2 * PAIRS, SIZE - 2 * PAIRS, HEADS, SIZE)
-        tl.store(target + rest_at, rest, rest_inside)
+        tl.store(target + rest_at, rest * factor, rest_inside)
 
 
 @triton.jit

@@ -7,8 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..quantized import Matrix, Quantized
-from .quantized import quantized_product
+from ..quantized import Joined, Matrix, Quantized
 
 _USUAL_TOKENS = 16  # a hint for the layout, which then serves any number
 _SMALL_BYTES = 4 << 20  # for one token, a call to oneDNN costs about as much as reading a quarter of this
@@ -34,7 +33,15 @@ def product(x: Tensor, weight: Matrix | Packed, bias: Tensor | None) -> Tensor:
             return _packed_product(x, weight.blocks, bias)
         y = _without_onednn(x, weight.transposed)
         return y if bias is None else y.add_(bias)
-    return quantized_product(x, weight, bias) if isinstance(weight, Quantized) else F.linear(x, weight, bias)
+    if isinstance(weight, Tensor):
+        return F.linear(x, weight, bias)
+    if isinstance(weight, Joined):
+        y = torch.cat([product(x, part, None) for part in weight.parts], dim=1)
+    else:
+        y = F.linear(
+            Quantized.of(x).widened() if isinstance(weight, Quantized) else x.float(), weight.widened()
+        )
+    return (y if bias is None else y.add_(bias)).to(x.dtype)
 
 
 def _without_onednn(x: Tensor, transposed: Tensor) -> Tensor:

@@ -64,6 +64,12 @@ def linear(
     out: Tensor | None = None,
 ) -> Tensor:
     y = product(x if norm is None else normalize(x, norm), weight, bias)
+    return finish(y, activation, gated, residual, out)
+
+
+def finish(
+    y: Tensor, activation: Activation | None, gated: bool, residual: Tensor | None, out: Tensor | None
+) -> Tensor:
     if out is not None:
         return out.copy_(y)
     if activation is None:
@@ -89,7 +95,9 @@ def route(logits: Tensor, routing: Routing) -> Picks:
     return Picks(ids.int(), weights)
 
 
-def mix_experts(x: Tensor, picks: Picks, experts: Experts, residual: Tensor) -> Tensor:
+def mix_experts(
+    x: Tensor, picks: Picks, experts: Experts, residual: Tensor, linear: Callable[..., Tensor] = linear
+) -> Tensor:
     mixed = residual.to(torch.float32, copy=True)
     for expert in picks.ids.flatten().unique().tolist():
         tokens, rank = torch.where(picks.ids == expert)

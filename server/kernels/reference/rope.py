@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from ..interface import Norm
-from ..quantized import FP8, LARGEST
+from ..quantized import FP8, LARGEST_FP8
 from .layers import normalize
 
 
@@ -14,6 +14,7 @@ def rotate_and_store(
     slots: Tensor,
     rotary: Tensor | None = None,
     head_norms: tuple[Norm, Norm] | None = None,
+    cache_scales: Tensor | None = None,
 ) -> Tensor:
     _, _, kv_heads, size = cache.shape
     tokens, heads, width = len(qkv), qkv.shape[1] // size - 2 * kv_heads, qkv.stride(0)
@@ -37,8 +38,10 @@ def rotate_and_store(
         halves.copy_(turned)
     if not (kept := slots >= 0).all():
         slots, stored = slots[kept], stored[:, kept]
+    if cache_scales is not None:
+        queries, stored = queries.mul_(cache_scales[0]), stored / cache_scales[:, None, None, None]
     if cache.dtype == FP8:
-        cache[:, slots] = stored.clamp(-LARGEST[FP8], LARGEST[FP8]).to(FP8)
+        cache[:, slots] = stored.clamp(-LARGEST_FP8, LARGEST_FP8).to(FP8)
     else:  # indexing would wake every core for these few values
         cache.index_copy_(1, slots.long(), stored)
     return queries

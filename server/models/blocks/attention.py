@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.interface import Heads, Kernels, Norm, Scoring
+from ...kernels.quantized import FP8
 from ..interface import Batch
 from ..linear import Linear
 from ..memory import KeysAndValues
@@ -24,6 +25,7 @@ class AttentionBlock:
     head_norms: tuple[Norm, Norm] | None
     scoring: Scoring
     write: Linear
+    cache_scales: Tensor | None
 
     @classmethod
     def load(
@@ -55,6 +57,7 @@ class AttentionBlock:
             head_norms,
             scoring,
             weights.linear("out", layer, (hidden, query * size), "columns", bias=spec.out_bias),
+            weights.cache_scales("qkv", layer),
         )
 
     def read(self, x: Tensor, batch: Batch) -> Tensor:
@@ -62,10 +65,12 @@ class AttentionBlock:
 
     def _attend(self, qkv: Tensor, batch: Batch) -> Tensor:
         cache, slots, plan = batch.memory[self.layer]
+        scales = self.cache_scales if cache.dtype == FP8 else None
         queries = self.kernels.rotate_and_store(
-            qkv, cache, batch.rope_positions, slots, self.rope, self.head_norms
+            qkv, cache, batch.rope_positions, slots, self.rope, self.head_norms, scales
         )
-        return self.kernels.attend(queries, cache, plan, self.scoring)
+        y = self.kernels.attend(queries, cache, plan, self.scoring)
+        return y if scales is None else y.mul_(scales[1])
 
 
 class GatedAttentionBlock(AttentionBlock):
