@@ -8,6 +8,7 @@ import argparse
 import random
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +21,7 @@ import psutil
 import torch
 import transformers
 from slotline.server.app.settings import Settings
+from slotline.server.checkpoints.dtypes import choose_dtype
 
 from tests.serving import ENTRY, SMOL, ServerProcess, serve_process
 
@@ -38,6 +40,13 @@ Threads.adapting = lambda self, tokens: contextlib.nullcontext()
 cli.main()
 """
 _SETTLE_SECONDS = 0.2  # for the other side's threads to stop spinning
+_DTYPE = choose_dtype("auto", torch.bfloat16, False, torch.device("cpu"))  # the server's, for these models
+# A small model with Qwen3.5's heads, and its three DeltaNet layers in four.
+_HYBRID = {
+    "vocab_size": 49_152, "hidden_size": 1024, "intermediate_size": 3584, "num_hidden_layers": 8,
+    "num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 256, "linear_num_key_heads": 16,
+    "linear_num_value_heads": 16, "tie_word_embeddings": True,
+}  # fmt: skip
 _chance = random.Random(0)
 
 
@@ -49,10 +58,7 @@ def prompts(count: int, length: int) -> Prompts:
 def serve(
     model: str, *flags: object, entry: tuple[str, ...] = ENTRY, **environment: str
 ) -> AbstractContextManager[ServerProcess]:
-    # On a CPU with AVX-512 BF16 and no GPU, these two flags are the defaults.
-    return serve_process(
-        model, "--device", "cpu", "--dtype", "bfloat16", *flags, env=environment, entry=entry
-    )
+    return serve_process(model, "--device", "cpu", *flags, env=environment, entry=entry)
 
 
 def start(server: ServerProcess, prompt: list[int], new_tokens: int, request_id: str = "") -> Any:
@@ -80,8 +86,10 @@ def seconds(work: Callable[..., object], *arguments: object) -> float:
 
 
 @contextmanager
-def both_sides() -> Iterator[Callable[[int, int, int, int], tuple[float, float, list[float]]]]:
-    model: Any = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.bfloat16)
+def both_sides(
+    name: str = SMOL,
+) -> Iterator[Callable[[int, int, int, int], tuple[float, float, list[float]]]]:
+    model: Any = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=_DTYPE)
 
     @torch.inference_mode()
     def generate(batch: Prompts, new_tokens: int) -> None:
@@ -102,7 +110,7 @@ def both_sides() -> Iterator[Callable[[int, int, int, int], tuple[float, float, 
             theirs.append(seconds(generate, batch, new_tokens))
         return median(ours), median(theirs), [a / b for a, b in zip(ours, theirs, strict=True)]
 
-    with serve(SMOL) as server:
+    with serve(name) as server:
         yield race
 
 
@@ -127,6 +135,19 @@ def first_token() -> Iterator[Row]:
         f"Time to first token, {LONG_PROMPT:,} in",
         f"{ours:.1f} s; transformers {theirs:.1f} s; {spread(ratios)}",
     )
+
+
+def hybrid() -> Iterator[Row]:
+    config = transformers.AutoConfig.for_model("qwen3_5_text", **_HYBRID)
+    with tempfile.TemporaryDirectory() as folder:
+        transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+        with both_sides(folder) as race:
+            for streams, length, new_tokens in ((1, PROMPT, ANSWER), (8, 16, SHORT_ANSWER), (1, 1024, 1)):
+                ours, theirs, ratios = race(streams, length, new_tokens, 3)
+                yield (
+                    f"A random hybrid: {streams} at once, {length:,} in and {new_tokens} out",
+                    f"{ours:.2f} s; transformers {theirs:.2f} s; {spread(ratios)}",
+                )
 
 
 def memory() -> Iterator[Row]:
@@ -212,6 +233,7 @@ PARTS: dict[str, Callable[[], Iterator[Row]]] = {
     "one_stream": partial(throughput, 1, 15),
     "many_streams": partial(throughput, 16, 5),
     "first_token": first_token,
+    "hybrid": hybrid,
     "memory": memory,
     "aborts": aborts,
     "own_cores": partial(threads, "alone", nullcontext),
@@ -228,7 +250,8 @@ def main() -> None:
         parser.error(f"no such part: {', '.join(unknown)}")
     transformers.logging.disable_progress_bar()
     print(
-        f"{torch.get_num_threads()} cores, torch {torch.__version__}, transformers {transformers.__version__}"
+        f"{torch.get_num_threads()} cores, {_DTYPE}, torch {torch.__version__}, "
+        f"transformers {transformers.__version__}"
     )
     print("\n| What | Figures |\n|---|---|")
     for name in names:
