@@ -21,6 +21,7 @@ from .lightllm import Generate, GenerateStream
 from .messages.request import CountTokens, CreateMessage
 from .origins import OriginGuard
 from .responses.request import CreateResponse
+from .tokens import Detokenize, Tokenize
 
 _GENERATING: dict[str, type[Api]] = {
     "/v1/chat/completions": ChatCompletion,
@@ -30,6 +31,8 @@ _GENERATING: dict[str, type[Api]] = {
     "/v1/messages/count_tokens": CountTokens,
     "/generate": Generate,
     "/generate_stream": GenerateStream,
+    "/tokenize": Tokenize,
+    "/detokenize": Detokenize,
 }
 
 
@@ -84,6 +87,7 @@ def _add_operations(app: FastAPI, generator: Generator) -> None:
     async def alive() -> Response:
         return probe(generator.state is not State.FAILED)
 
+    @app.api_route("/health", methods=["GET", "HEAD"])  # vLLM's name
     @app.api_route("/readyz", methods=["GET", "HEAD"])
     async def ready() -> Response:
         return probe(generator.state is State.SERVING)

@@ -175,6 +175,9 @@ class ChatCompletion(ChatFields, Completion):
             chats.offer_tools(chat, tools, choice.type)
         return chat
 
+    def beside_choices(self, call: Call) -> dict[str, Any]:
+        return {"prompt_token_ids": call.request.prompt} if self.return_token_ids and call.request else {}
+
     async def choice(self, index: int, call: Call, model: ServedModel) -> AsyncIterator[dict[str, Any]]:
         if self.stream:  # By itself, or OpenAI's Python client would count this chunk's logprobs twice.
             opening = {"role": "assistant", "content": ""}
@@ -183,10 +186,12 @@ class ChatCompletion(ChatFields, Completion):
         pieces: list[str] = []
         thought: list[str] = []
         logprobs: list[dict[str, Any]] = []
+        token_ids: list[int] = []
         tool_calls = 0
         async for delta in call:
             pieces.append(delta.text)
             thought.append(delta.reasoning)
+            token_ids += delta.token_ids
             logprobs += map(chats.logprob, delta.logprobs)
             for tool_call in delta.tool_calls:
                 position = {"index": tool_calls} if self.stream else {}
@@ -201,8 +206,9 @@ class ChatCompletion(ChatFields, Completion):
                     "delta" if self.stream else "message": message,
                     "logprobs": {"content": logprobs} if self.logprobs else None,
                     "finish_reason": finish_reason(delta.finish),
+                    **({"token_ids": token_ids} if self.return_token_ids else {}),
                 }
-                message, pieces, thought, logprobs = {}, [], [], []
+                message, pieces, thought, logprobs, token_ids = {}, [], [], [], []
 
     def _tool_call(self, call: ToolCall) -> dict[str, Any]:
         if any(item.type == "custom" and item.name == call.name for item in self.tools):

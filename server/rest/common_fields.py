@@ -67,6 +67,7 @@ class CommonFields(Fields):
     skip_special_tokens: bool = True
     truncate_prompt_tokens: Integer | None = None
     cache_salt: str = ""
+    priority: Annotated[int, Field(gt=-(1 << 31), lt=1 << 31)] = 0
 
     def source(self, prompt: str | list[int]) -> Text | Tokens:
         return Text(prompt, self.add_special_tokens) if isinstance(prompt, str) else Tokens(prompt)
@@ -91,6 +92,7 @@ class CommonFields(Fields):
             keep_special_tokens=not self.skip_special_tokens,
             keep_last_prompt_tokens=self.truncate_prompt_tokens,
             cache_salt=self.cache_salt,
+            priority=-self.priority,  # As in vLLM, and unlike on gRPC, a lower number goes first.
         )
 
     def repeat(self, queries: Sequence[Query]) -> Sequence[Query]:

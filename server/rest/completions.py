@@ -84,8 +84,10 @@ class TextCompletion(Completion):
                 table.begin_with_prompt(echo, offsets)
 
         pieces = [echo]
+        listed: dict[str, list[int]] = {"prompt_token_ids": ids, "token_ids": []}
         async for delta in call:
             pieces.append(delta.text)
+            listed["token_ids"] += delta.token_ids
             if table is not None:
                 table.add(delta.prompt_logprobs, delta.logprobs)
             if self.stream or delta.finish:
@@ -94,8 +96,9 @@ class TextCompletion(Completion):
                     "text": "".join(pieces),
                     "logprobs": table and table.take(),
                     "finish_reason": finish_reason(delta.finish),
+                    **(listed if self.return_token_ids else {}),
                 }
-                pieces.clear()
+                pieces, listed = [], {"token_ids": []}
 
 
 class _LogprobTable:

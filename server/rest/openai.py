@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field
 from pydantic_core import to_json
 
+from ..errors import invalid
 from ..generation.call import Call
 from ..generation.model import ServedModel
 from ..generation.query import ID_HEADER, Query, Text, Tokens
@@ -19,6 +20,7 @@ from .bodies import Fields, Integer, OneOrMany
 from .chats import ANY_OBJECT, NamedSchema
 from .common_fields import CommonFields
 from .reply import Reply
+from .structured_outputs import StructuredOutputs
 
 
 class StreamOptions(Fields):
@@ -38,7 +40,14 @@ class ResponseFormat(Fields):
 
 
 class Completion(CommonFields, Api):
-    unsupported: ClassVar = {**CommonFields.unsupported, "guided_json": ()}
+    unsupported: ClassVar = {
+        **{
+            name: neutral
+            for name, neutral in CommonFields.unsupported.items()
+            if name != "structured_outputs"
+        },
+        "guided_json": (),
+    }
     names: ClassVar = {
         "sampling.": "",
         "output.": "",
@@ -48,6 +57,9 @@ class Completion(CommonFields, Api):
         "stopping.min_new_tokens": "min_tokens",
         "max_new_tokens": "max_tokens",
         "constraint.json_schema": "response_format",
+        "constraint.regex": "structured_outputs.regex",
+        "constraint.choices": "structured_outputs.choice",
+        "constraint.lark_grammar": "structured_outputs.grammar",
         "request_id": ID_HEADER,
         "keep_last_prompt_tokens": "truncate_prompt_tokens",
     }
@@ -61,6 +73,8 @@ class Completion(CommonFields, Api):
     min_tokens: Integer = 0
     stop: OneOrMany[str] = Field(default_factory=list)
     response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    return_token_ids: bool = False
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
@@ -76,7 +90,16 @@ class Completion(CommonFields, Api):
         query.min_new_tokens = self.min_tokens
         query.stop_strings = self.stop
         query.constraint = self.response_format.constraint() if self.response_format else None
+        if self.structured_outputs is not None:
+            if query.constraint is not None:
+                raise invalid("structured_outputs", "cannot be used with response_format: remove one")
+            query.constraint = self.structured_outputs.constraint()
+            self.places["constraint.json_schema"] = "structured_outputs.json"
         return query
+
+    def beside_choices(self, call: Call) -> dict[str, Any]:
+        """More fields for a whole response, or for the first chunk of each choice."""
+        return {}
 
     @abstractmethod
     def choice(self, index: int, call: Call, model: ServedModel) -> AsyncIterator[dict[str, Any]]:
@@ -90,14 +113,19 @@ class Completion(CommonFields, Api):
             "model": model.name,
         }
         # Choices are encoded one by one, since a batch's logprobs all at once would hold up the event loop.
-        head = to_json(envelope).removesuffix(b"}") + b',"choices":['
+        head, first_head = (
+            to_json(envelope | more).removesuffix(b"}") + b',"choices":['
+            for more in ({}, self.beside_choices(calls[0]))
+        )
         tail = b'],"usage":null}' if self.stream_options.include_usage else b"]}"
         wholes = [b""] * len(calls)
 
         async def relay(index: int, call: Call) -> None:
+            start = first_head
             async for part in self.choice(index, call, model):
                 if self.stream:
-                    await reply.event(head + to_json(part) + tail)
+                    await reply.event(start + to_json(part) + tail)
+                    start = head
                 else:
                     wholes[index] = to_json(part)
 
@@ -106,7 +134,7 @@ class Completion(CommonFields, Api):
         await _together(relay(index, call) for index, call in enumerate(calls))
         usage = b'],"usage":' + to_json(self._usage(calls)) + b"}"
         if not self.stream:
-            return await reply.json(head + b",".join(wholes) + usage)
+            return await reply.json(first_head + b",".join(wholes) + usage)
         if self.stream_options.include_usage:
             await reply.event(head + usage)
         await reply.event(b"[DONE]")

@@ -66,6 +66,8 @@ def _name_of(names: Mapping[str, str], places: Mapping[str, str], path: str) -> 
     In both, `[]` stands for any index. A key that ends in a dot is for the fields inside a message.
     `places` come first, and have exact indexes. A key that starts with a dot is for a field inside one.
     """
+    if path in places:
+        return places[path]
     holder, bracket, field = path.rpartition("]")
     if place := places.get(holder + bracket):
         return place + names.get(field, field)
