@@ -2,6 +2,8 @@
 
 from typing import Any
 
+NO_SERVER = "slotline-client has no server: uninstall it, and install slotline in its place"
+
 
 class CommandError(Exception):
     """The command cannot go on. The message gives the cause and, where there is one, the remedy."""

@@ -8,18 +8,16 @@ from typing import Annotated, Any
 
 import typer
 from slotline.client.commands import commands
+from slotline.client.program import new_program
+from typer.core import TyperCommand
 
+from .app import vllm_flags
 from .app.settings import Settings
 from .engine.options import EngineOptions
 from .parallel import torchrun
 from .security import Tls, read_origin
 
-app = typer.Typer(
-    help="A gRPC inference service for language models.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-)
+app: typer.Typer = new_program("slotline")
 
 
 class Dtype(StrEnum):
@@ -56,7 +54,14 @@ def _flag(name: str, metavar: str | None, text: str, **checks: Any) -> Any:
     return typer.Option(f"--{name}", metavar=metavar, help=text, envvar=variable, **checks)
 
 
-@app.command()
+class _Serve(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if advice := vllm_flags.explain(args):
+            ctx.fail(advice)
+        return super().parse_args(ctx, args)
+
+
+@app.command(cls=_Serve)
 def serve(
     model: Annotated[
         str, typer.Argument(metavar="[MODEL]", envvar="SLOTLINE_MODEL", help="A hub name or a folder.")
