@@ -8,14 +8,15 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from ._clients import AsyncClient, AsyncStream, Client, Stream
+    from ._launch import launch
 
-__all__ = ["AsyncClient", "AsyncStream", "Client", "Stream"]
+__all__ = ["AsyncClient", "AsyncStream", "Client", "Stream", "launch"]
 
 
 def __getattr__(name: str) -> object:
     # The command line lives in this package, and `--help` should not wait for grpc to load.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from . import _clients
+    from . import _clients, _launch
 
-    return getattr(_clients, name)
+    return getattr(_launch if name == "launch" else _clients, name)

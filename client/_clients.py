@@ -90,6 +90,11 @@ class _Connected(Generic[Channel]):
         self._inference = InferenceServiceStub(self._channel)
         self._tokenizer = TokenizerServiceStub(self._channel)
 
+    @property
+    def target(self) -> str:
+        """The address that it was given."""
+        return self._endpoint.target
+
     def _call(self, method: Callable[..., Response], request: Message, timeout: float | None) -> Response:
         metadata = self._endpoint.metadata(getattr(request, "request_id", ""))
         return method(request, timeout=timeout, metadata=metadata)

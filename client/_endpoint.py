@@ -23,7 +23,7 @@ _CHANNEL_OPTIONS = [
     ("grpc.use_local_subchannel_pool", 1),  # a new client does not inherit another's reconnect backoff
     ("grpc.max_reconnect_backoff_ms", 5000),  # the default leaves a restarted server unused for two minutes
 ]
-_THIS_MACHINE = re.compile(
+THIS_MACHINE = re.compile(
     r"((dns|ipv4|ipv6):/*)?(localhost\.?|127(\.\d+){3}|0\.0\.0\.0|\[::1?\])(:\d+)?", re.IGNORECASE
 )
 
@@ -69,7 +69,7 @@ class Endpoint:
 
     def _options(self) -> list[tuple[str, int]]:
         """grpc would send even a call to this machine through `https_proxy`."""
-        return [*_CHANNEL_OPTIONS, ("grpc.enable_http_proxy", int(not _THIS_MACHINE.fullmatch(self.target)))]
+        return [*_CHANNEL_OPTIONS, ("grpc.enable_http_proxy", int(not THIS_MACHINE.fullmatch(self.target)))]
 
     def _credentials(self) -> grpc.ChannelCredentials | None:
         if not self.uses_tls:

@@ -35,6 +35,7 @@ WITHOUT_TORCH = [
     "slotline.server.cli",
     "slotline.client._bench.run",
     "slotline.client._clients",
+    "slotline.client._launch",
     "slotline.client._terminal",
     "slotline.v1.inference_pb2_grpc",
     "slotline.v1.tokenizer_pb2_grpc",
