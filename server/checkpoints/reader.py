@@ -168,7 +168,9 @@ class Reader:
                 "accounts for. Use the model's float32, bfloat16 or float16 checkpoint."
             )
         if values.ndim == 3:
-            return _Piece(label, values.flatten(0, 1))
+            return _Piece(label, (values.mT if stored.transposed else values).flatten(0, 1))
+        if values.ndim == 2 and not (row_shape or stored.modules):  # stacked experts' biases
+            return _Piece(label, values.flatten())
         return _Piece(label, values.t() if stored.transposed else values)
 
     def _read(self, name: str) -> Tensor:

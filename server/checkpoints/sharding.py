@@ -5,6 +5,7 @@ leader has the embedding and the head, so the others never see a token and canno
 """
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -13,8 +14,8 @@ from ..errors import StartupError
 from ..models.decoder import Decoder
 from ..models.interface import Batch
 from ..models.linear import Writer
-from ..models.spec import DecoderSpec, GatedDelta, Spec
-from ..models.weights import Shape, Split, Weights
+from ..models.spec import Attention, DecoderSpec, DenseAndMixture, GatedDelta, Layer, Spec
+from ..models.weights import PerToken, Shape, Split, Weights
 from ..parallel.group import Ranks
 from .sources import Cut, Source
 from .weights import LoadedWeights, Recipe
@@ -23,22 +24,30 @@ from .weights import LoadedWeights, Recipe
 def check_count(spec: Spec, count: int) -> DecoderSpec:
     if not isinstance(spec, DecoderSpec):
         raise StartupError("--tensor-parallel does not support encoder-decoders. Leave it out.")
-    heads, widths = spec.heads, sorted({layer.feed_forward.width for layer in spec.layers})
+    heads, widths = spec.heads, sorted({width for layer in spec.layers for width in _widths(layer)})
+    attentions = [layer.mixer for layer in spec.layers if isinstance(layer.mixer, Attention)]
+    kv_heads = sorted({heads.kv, *(attention.heads.kv for attention in attentions if attention.heads)})
     linear = sorted({layer.mixer.key_heads for layer in spec.layers if isinstance(layer.mixer, GatedDelta)})
     counts = [
         n
         for n in range(1, heads.query + 1)
         if all(whole % n == 0 for whole in (heads.query, *linear, *widths))
-        and (heads.kv % n == 0 or n % heads.kv == 0)
+        and all(kv % n == 0 or n % kv == 0 for kv in kv_heads)
     ]
     if count not in counts:
         more = "".join(f", {keys} linear key heads" for keys in linear)
         raise StartupError(
-            f"--tensor-parallel {count} cannot share out {heads.query} query heads, {heads.kv} KV heads"
+            f"--tensor-parallel {count} cannot share out {heads.query} query heads, "
+            f"{' and '.join(map(str, kv_heads))} KV heads"
             f"{more} and a feed-forward width of {' and '.join(map(str, widths))}. "
             f"These sizes can: {', '.join(map(str, counts))}."
         )
     return spec
+
+
+def _widths(layer: Layer) -> tuple[int, ...]:
+    block = layer.feed_forward
+    return (block.dense.width, block.mixture.width) if isinstance(block, DenseAndMixture) else (block.width,)
 
 
 class ShardedDecoder(Decoder):
@@ -78,10 +87,17 @@ class _ShardedWeights(LoadedWeights):
 
         return write_sum
 
-    def _bias(self, part: str, layer: int, width: int, split: Split) -> Tensor:
+    def from_leader(self, load: Callable[[], PerToken], width: int) -> PerToken:
+        ranks = self._ranks
+        compute: PerToken = load() if ranks.rank == 0 else lambda x, batch: x.new_empty(len(x), width)
+        return lambda x, batch: ranks.broadcast(compute(x, batch))
+
+    def bias(
+        self, part: str, layer: int, width: int, split: Split = None, dtype: torch.dtype | None = None
+    ) -> Tensor:
         if split != "columns":
-            return super()._bias(part, layer, width, split)
-        bias = super()._bias(part, layer, width, None)
+            return super().bias(part, layer, width, split, dtype)
+        bias = super().bias(part, layer, width, None, dtype)
         return bias.zero_() if self._ranks.rank else bias  # the sum must count it once
 
     def _cut(self, shape: Shape, split: Split) -> tuple[Shape, Cut | None]:

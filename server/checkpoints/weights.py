@@ -11,7 +11,7 @@ from ..kernels.quantized import Matrix
 from ..models.linear import Linear, Writer
 from ..models.spec import Spec
 from ..models.tensor_names import TensorNames
-from ..models.weights import Split
+from ..models.weights import PerToken, Split
 from .sources import Cut, Shape, Source, Wanted
 
 
@@ -42,6 +42,11 @@ class LoadedWeights:
         wanted = self._wanted(part, layer, "weight", shape, split)
         return self._source.tensor(wanted, torch.float32 if wanted.stored.offset else dtype or self.dtype)
 
+    def bias(
+        self, part: str, layer: int, width: int, split: Split = None, dtype: torch.dtype | None = None
+    ) -> Tensor:
+        return self._source.tensor(self._wanted(part, layer, "bias", (width,), split), dtype or self.dtype)
+
     def matrix(self, part: str, layer: int, shape: Shape, split: Split = None) -> Matrix:
         wanted = self._wanted(part, layer, "weight", shape, split)
         return self._source.matrix(wanted, self.dtype, self._quantize)
@@ -55,7 +60,7 @@ class LoadedWeights:
 
     def norm(self, part: str, layer: int = 0, *, centered: bool = False, width: int = 0) -> Norm:
         shape = (width or self._spec.hidden_size,)
-        bias = self._bias(part, layer, shape[0], None) if centered else None
+        bias = self.bias(part, layer, shape[0], None) if centered else None
         return Norm(self.tensor(part, layer, shape), self._spec.norm_eps, bias, centered)
 
     def linear(
@@ -70,7 +75,7 @@ class LoadedWeights:
         activation: Activation | None = None,
         gated: bool = False,
     ) -> Linear:
-        biases = self._bias(part, layer, shape[0], split) if bias else None
+        biases = self.bias(part, layer, shape[0], split) if bias else None
         matrix = self.matrix(part, layer, shape, split)
         weight = self.kernels.prepare(matrix) if isinstance(matrix, Tensor) else matrix
         return Linear(self.kernels, weight, biases, norm, activation, gated)
@@ -96,8 +101,8 @@ class LoadedWeights:
     def all_reduced(self, write: Writer) -> Writer:
         return write
 
-    def _bias(self, part: str, layer: int, width: int, split: Split) -> Tensor:
-        return self._source.tensor(self._wanted(part, layer, "bias", (width,), split), self.dtype)
+    def from_leader(self, load: Callable[[], PerToken], width: int) -> PerToken:
+        return load()
 
     def _cut(self, shape: Shape, split: Split) -> tuple[Shape, Cut | None]:
         """The shape of this rank's share, and where that lies in the whole."""

@@ -91,7 +91,8 @@ def _load(
     on_cpu = 256 if model.memory.start_token is None else 2048
     step_tokens = options.step_tokens or (8192 if device.type == "cuda" else on_cpu)
     # Every running request decodes in every step.
-    count = min(options.max_running or sizing.default_rows(device, free), step_tokens)
+    rows_by_default = sizing.default_rows(model, device, free, hardware.free_bytes(device) // sharers)
+    count = min(options.max_running or rows_by_default, step_tokens)
     kv_dtype = FP8 if options.kv_dtype == "fp8" else model.dtype
     tables, vocab_size = model.memory.tables, model.dimensions.vocab_size
     context = model.dimensions.context_length + 1  # a row may also hold a start token

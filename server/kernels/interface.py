@@ -15,7 +15,9 @@ from torch import Tensor
 from .quantized import Matrix
 
 Ints = NDArray[np.int32]
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+# clamped_swiglu is for experts: g * sigmoid(ALPHA * g) * (u + 1), with g at most LIMIT and u within it.
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "clamped_swiglu"]
+SWIGLU_ALPHA, SWIGLU_LIMIT = 1.702, 7.0
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,7 @@ class Scoring:
     # [H, 2 * reach + 1] float32: adds entry reach + (key position - query position), clamped to the table.
     distance_bias: Tensor | None = None
     window: int = 0  # a query sees this many keys, its own included; 0 is all
+    sinks: Tensor | None = None  # [H] float32: the score of one more key, whose value is zero
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,23 @@ class Routing:
     top_k: int
     renormalize: bool  # the chosen experts' probabilities are scaled to sum to 1
     shared: bool = False  # every token also takes expert E, weighted by the sigmoid of its logit
+    scales: Tensor | None = None  # [E] float32: a last factor on each expert's weight
+
+
+@dataclass(frozen=True)
+class SigmoidRouting:
+    """An expert's weight is the sigmoid of its logit, and its score is that plus a bias.
+
+    Each token keeps the groups whose two best scores have the largest sums, and takes their `top_k` best.
+    """
+
+    bias: Tensor  # [E] float32
+    top_k: int
+    groups: int  # of neighbouring experts
+    top_groups: int
+    renormalize: bool
+    scale: float  # a last factor on the weights
+    shared: bool = False  # every token also takes expert E, with a weight of 1
 
 
 class Picks(NamedTuple):
@@ -83,6 +103,8 @@ class Experts:
     gate_up: Matrix  # [E, 2 * I, hidden], gate first
     down: Matrix  # [E, hidden, I]
     activation: Activation
+    gate_up_bias: Tensor | None = None  # [E, 2 * I]
+    down_bias: Tensor | None = None  # [E, hidden]
 
 
 @dataclass(frozen=True)
@@ -180,14 +202,14 @@ class Kernels(Protocol):
         positions: Tensor,
         slots: Tensor,
         rotary: Tensor | None = None,
-        head_norms: tuple[Norm, Norm] | None = None,
+        head_norms: tuple[Norm, ...] | None = None,
         cache_scales: Tensor | None = None,
     ) -> Tensor:
         """Writes keys and values to their slots, where not -1, and returns the queries, [T, H, D].
 
-        qkv is [T, (H + 2G) * D], with any stride between tokens and H perhaps 0. cache is one layer's
-        [2, S, G, D]. head_norms are
-        RMSNorms over each query and key head, applied first. rotary is [context, 2 * P] float32, cosines
+        qkv is [T, (H + 2G) * D], with any stride between tokens and H or G perhaps 0. cache is one
+        layer's [2, S, G, D]. head_norms are RMSNorms over each query head, each key head and, if there are
+        three, each value head, applied first. rotary is [context, 2 * P] float32, cosines
         then sines; it turns the pairs (i, P + i) for i < P, and leaves the rest of the head alone.
 
         cache_scales is [2] float32, for an FP8 cache: keys are stored divided by the first, and values by the
@@ -207,6 +229,26 @@ class Kernels(Protocol):
 
     def attend(self, queries: Tensor, cache: Tensor, plan: Any, scoring: Scoring) -> Tensor:
         """Attention of queries [T, H, D] over one layer's cache [2, S, G, D]. Returns [T, H * D]."""
+
+    def store_latents(
+        self,
+        latents: Tensor,
+        turning: Tensor,
+        queries: Tensor,
+        cache: Tensor,
+        positions: Tensor,
+        slots: Tensor,
+        rotary: Tensor,
+        norm: Norm,
+    ) -> None:
+        """`rotate_and_store` for latent attention, where D is the latent vector's rank + 2P.
+
+        latents [T, D] go to cache [1, S, 1, D], with the vector normalized and the rest turned. turning
+        [T, H, 2P] is turned into the last columns of queries [T, H, D]. Those two inputs may be strided.
+        """
+
+    def attend_latents(self, queries: Tensor, cache: Tensor, plan: Any, scale: float, rank: int) -> Tensor:
+        """Causal attention in which a key's first `rank` columns are its value. Returns [T, H, rank]."""
 
     def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
         """Multiplies x [T, width] by sigmoid(gates), in place. `gates` may have any stride between tokens."""
@@ -231,6 +273,9 @@ class Kernels(Protocol):
 
     def route(self, logits: Tensor, routing: Routing) -> Picks:
         """logits is [T, E or more]. Of two equally likely experts, the first wins."""
+
+    def route_by_sigmoid(self, logits: Tensor, routing: SigmoidRouting) -> Picks:
+        """logits is [T, E or more]. Of two equal groups or experts, the first wins."""
 
     def mix_experts(self, x: Tensor, picks: Picks, experts: Experts, residual: Tensor) -> Tensor:
         """Adds the weighted results of each token's experts to `residual`, in place."""

@@ -1,20 +1,48 @@
 """The forward pass of every decoder-only family: an embedding, layers of residual blocks, and a head."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 
 from ..kernels.interface import Norm
 from .blocks.attention import AttentionBlock
 from .blocks.dense import DenseBlock
+from .blocks.dense_and_moe import DenseAndMixtureBlock
 from .blocks.gated_delta import GatedDeltaBlock
+from .blocks.latent_attention import LatentAttentionBlock
+from .blocks.layer_inputs import LayerEmbeddingsBlock, LayerInputBlock
 from .blocks.moe import MixtureBlock
-from .blocks.residual import Block, Parallel, Residual
+from .blocks.rescale import RescaleBlock
+from .blocks.residual import Block, Parallel, Residual, Step
 from .interface import Batch, Dimensions
 from .memory import Memory
 from .rope import RopeTables
-from .spec import DecoderSpec, Dense, GatedDelta
+from .spec import (
+    DecoderSpec,
+    Dense,
+    DenseAndMixture,
+    Extra,
+    GatedDelta,
+    LatentAttention,
+    LayerEmbeddings,
+    LayerInput,
+    Mixture,
+    Rescale,
+)
 from .weights import Weights
+
+# The block that each spec stands for.
+_FEED_FORWARDS: dict[type, Any] = {
+    Dense: DenseBlock,
+    Mixture: MixtureBlock,
+    DenseAndMixture: DenseAndMixtureBlock,
+}
+_EXTRAS: dict[type, Any] = {
+    LayerEmbeddings: LayerEmbeddingsBlock,
+    LayerInput: LayerInputBlock,
+    Rescale: RescaleBlock,
+}
 
 
 class Decoder:
@@ -23,13 +51,17 @@ class Decoder:
         self.dtype = weights.dtype
         self._spec = spec
         self._kernels = weights.kernels
-        self._layers: list[Sequence[Callable[[Tensor, Batch], Tensor]]] = []
+        self._layers: list[list[Step]] = []
         tables, memory = RopeTables(weights, context_length), []
-        for index in range(len(spec.layers)):
+        for index, layer in enumerate(spec.layers):
             mixer = self._load_mixer(weights, index, tables)
             blocks = {"attention": mixer, "feed_forward": self._load_feed_forward(weights, index)}
-            memory.append(mixer.memory)
-            self._layers.append(self._connect(blocks, weights, index))
+            if mixer.memory is not None:
+                memory.append(mixer.memory)
+            before, after = (
+                self._load_extras(specs, weights, index) for specs in (layer.before, layer.after)
+            )
+            self._layers.append([*before, *self._connect(blocks, weights, index), *after])
         self.memory = Memory(tuple(memory), short_length=tables.short_length)
         self._load_ends(weights)
 
@@ -57,21 +89,23 @@ class Decoder:
 
     def _load_mixer(
         self, weights: Weights, index: int, tables: RopeTables
-    ) -> AttentionBlock | GatedDeltaBlock:
+    ) -> AttentionBlock | LatentAttentionBlock | GatedDeltaBlock:
         spec, norm = self._spec.layers[index].mixer, self._norm(weights, "attention_norm", index)
         if isinstance(spec, GatedDelta):
             return GatedDeltaBlock.load(spec, weights, index, norm)
+        if isinstance(spec, LatentAttention):
+            return LatentAttentionBlock.load(spec, self._spec.heads, weights, index, norm, tables)
         return AttentionBlock.load(spec, self._spec.heads, weights, index, norm, tables)
 
     def _load_feed_forward(self, weights: Weights, index: int) -> Block:
         spec, norm = self._spec.layers[index].feed_forward, self._norm(weights, "feed_forward_norm", index)
-        if isinstance(spec, Dense):
-            return DenseBlock.load(spec, weights, index, norm)
-        return MixtureBlock.load(spec, weights, index, norm)
+        block: Block = _FEED_FORWARDS[type(spec)].load(spec, weights, index, norm)
+        return block
 
-    def _connect(
-        self, blocks: dict[str, Block], weights: Weights, index: int
-    ) -> Sequence[Callable[[Tensor, Batch], Tensor]]:
+    def _load_extras(self, specs: Sequence[Extra], weights: Weights, index: int) -> list[Step]:
+        return [_EXTRAS[type(spec)].load(spec, weights, index, self._spec.hidden_size) for spec in specs]
+
+    def _connect(self, blocks: dict[str, Block], weights: Weights, index: int) -> Sequence[Step]:
         residuals = []
         for name, block in blocks.items():
             after = self._norm(weights, f"{name}_post_norm", index) if self._spec.post_norms else None

@@ -1,7 +1,7 @@
 """What the engine needs from a model. Shapes are named as in kernels/interface.py."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import torch
@@ -20,7 +20,7 @@ class Dimensions:
 class KVCache(NamedTuple):
     """One attention layer's memory, as a step sees it."""
 
-    cache: Tensor  # [2, S, G, D]
+    cache: Tensor  # [planes, S, G, D]
     slots: Tensor  # [T] int32: where the step's keys and values go; -1 is nowhere
     plan: Any  # the kernels' own
 
@@ -43,6 +43,7 @@ class Batch:
     memory: Sequence[Any]  # for each of `Memory.layers`, the view of its kind
     cross_attention: Any = None  # an encoder-decoder's plan over each prompt's slots
     pause: Callable[[], None] = lambda: None  # call it before each layer: a CPU answers aborts then
+    carried: dict[str, Tensor] = field(default_factory=dict)  # what a block leaves for later ones
 
 
 class Model(Protocol):

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 if TYPE_CHECKING:
     from ..kernels.interface import Heads
@@ -14,6 +14,14 @@ class KeysAndValues:
 
     heads: "Heads"
     window: int = 0  # it reads only this many of the last tokens; 0 is all
+    planes: ClassVar[int] = 2  # of its tensor: keys, then values
+
+
+@dataclass(frozen=True)
+class Latents(KeysAndValues):
+    """A slot holds one vector, which serves as both key and value."""
+
+    planes: ClassVar[int] = 1
 
 
 @dataclass(frozen=True)

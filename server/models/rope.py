@@ -12,7 +12,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from ..errors import StartupError
 from .weights import Weights
 
-_KINDS = ("default", "linear", "dynamic", "llama3", "yarn", "longrope")
+_KINDS = ("default", "linear", "dynamic", "llama3", "yarn", "longrope", "proportional")
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,8 @@ class Rotary:
         if kind not in _KINDS:
             raise StartupError(f"The rotary type {kind!r} is not supported. Supported: {', '.join(_KINDS)}.")
         settings = {name: value for name, value in parameters.items() if value is not None}
-        size = int(head_size * settings.get("partial_rotary_factor", 1.0))
+        # A proportional one pairs columns over the whole head, and gives the rest a frequency of 0.
+        size = int(head_size * (1 if kind == "proportional" else settings.get("partial_rotary_factor", 1)))
         rotary = cls(size, settings["rope_theta"], trained_length, kind, settings)
         rotary.frequencies(rotary.context_length)  # a missing setting fails now, before any download
         return rotary
@@ -58,7 +59,8 @@ class Rotary:
     def frequencies(self, length: int) -> tuple[Tensor, float]:
         """For a request of this length: [size / 2], and a factor on the cosines and sines."""
         parameters = {**self.settings, "rope_type": self.kind, "rope_theta": self.theta}
-        parameters["partial_rotary_factor"] = 1.0
+        if self.kind != "proportional":
+            parameters["partial_rotary_factor"] = 1.0
         if self.kind == "default":
             parameters |= {"rope_type": "linear", "factor": 1.0}
         elif self.kind == "yarn":

@@ -15,10 +15,27 @@ class Attention:
     window: int = 0  # a query sees this many keys, its own included; 0 is all
     softcap: float = 0.0
     alibi: bool = False
+    sinks: bool = False  # each head has a learned score that shares in its softmax, and has no value
+    heads: Heads | None = None  # None is the model's
     head_norms: bool = False  # an RMSNorm over each query and key head
+    value_norm: bool = False  # and one over each value head, which has no weight
+    keys_as_values: bool = False  # one projection makes both
+    cache_of: int | None = None  # the layer whose keys and values it reads; only the last layers may
     gated: bool = False  # its result is multiplied by the sigmoid of a fourth projection
     qkv_bias: bool = False
     out_bias: bool = False
+
+
+@dataclass(frozen=True)
+class LatentAttention:
+    """Every head's key and value come from one latent vector. Heads share the part of a key that turns."""
+
+    rotary: Rotary
+    scale: float
+    rank: int  # of the latent vector
+    query_rank: int  # of the one that queries are made from; 0 if they come from the input
+    key_size: int  # without the part that turns
+    value_size: int
 
 
 @dataclass(frozen=True)
@@ -48,6 +65,15 @@ class Dense:
 
 
 @dataclass(frozen=True)
+class SigmoidRouter:
+    """`SigmoidRouting` defines it."""
+
+    groups: int
+    top_groups: int
+    scale: float
+
+
+@dataclass(frozen=True)
 class Mixture:
     """Gated networks, of which a router picks `top_k` for each token."""
 
@@ -56,13 +82,54 @@ class Mixture:
     experts: int
     top_k: int
     renormalize: bool
-    shared: bool = False  # every token also takes one more, which has a gate of its own
+    shared: bool = False  # every token also takes one more
+    bias: bool = False  # on the router's logits, and on both matrices of each expert
+    router: SigmoidRouter | None = None  # None is a softmax, which `Routing` defines
+
+    def __post_init__(self) -> None:
+        groups, top_groups = (self.router.groups, self.router.top_groups) if self.router else (1, 1)
+        if self.experts % groups or top_groups > groups or self.top_k > self.experts // groups * top_groups:
+            raise StartupError(
+                f"config.json picks {self.top_k} of {self.experts} experts from {top_groups} of {groups} "
+                "equal groups, which cannot be done."
+            )
+
+
+@dataclass(frozen=True)
+class DenseAndMixture:
+    dense: Dense
+    mixture: Mixture
+
+
+@dataclass(frozen=True)
+class LayerEmbeddings:
+    """Makes a token's input to every `LayerInput`."""
+
+    vocab_size: int
+    layers: int
+    width: int
+
+
+@dataclass(frozen=True)
+class LayerInput:
+    width: int
+    activation: Activation
+
+
+@dataclass(frozen=True)
+class Rescale:
+    """The residual stream is multiplied by a learned number."""
+
+
+Extra = LayerEmbeddings | LayerInput | Rescale
 
 
 @dataclass(frozen=True)
 class Layer:
-    mixer: Attention | GatedDelta
-    feed_forward: Dense | Mixture
+    mixer: Attention | LatentAttention | GatedDelta
+    feed_forward: Dense | Mixture | DenseAndMixture
+    before: tuple[Extra, ...] = ()
+    after: tuple[Extra, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,7 +173,7 @@ class EncoderDecoderSpec(Spec):
 
 
 _ACTIVATIONS: dict[str, Activation] = {
-    **{name: name for name in get_args(Activation)},
+    **{name: name for name in get_args(Activation) if name != "clamped_swiglu"},
     "swish": "silu",
     "gelu_fast": "gelu_tanh",
     "gelu_new": "gelu_tanh",

@@ -20,6 +20,11 @@ class Stored:
     offset: float = 0.0  # added to a norm's weight, which then stays in float32
     otherwise: tuple[str, ...] = ()  # the full names of tensors that are held in place of the modules
 
+    @classmethod
+    def bare(cls, name: str) -> "Stored":
+        """A tensor whose name does not end in `.weight` or `.bias`."""
+        return cls((), otherwise=(name,))
+
     def then(self, *modules: str) -> "Stored":
         """With more rows under these."""
         otherwise = self.otherwise and (*self.otherwise, *(f"{module}.weight" for module in modules))

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..kernels.interface import Activation, Kernels, Norm
 from ..kernels.quantized import Matrix
+from .interface import Batch
 from .linear import Linear, Writer
 
 Shape = tuple[int, ...]
@@ -15,6 +16,7 @@ Shape = tuple[int, ...]
 # matrix, whose results are summed. Otherwise its rows are runs of (units, rows in a unit), such as query
 # heads and then key heads, and each rank takes its share of the units of every run.
 Split = Sequence[tuple[int, int]] | Literal["columns"] | None
+PerToken = Callable[[Tensor, Batch], Tensor]  # from the residual stream to [T, some width]
 
 
 class Weights(Protocol):
@@ -27,6 +29,11 @@ class Weights(Protocol):
     def tensor(
         self, part: str, layer: int, shape: Shape, split: Split = None, dtype: torch.dtype | None = None
     ) -> Tensor: ...
+
+    def bias(
+        self, part: str, layer: int, width: int, split: Split = None, dtype: torch.dtype | None = None
+    ) -> Tensor:
+        """With "columns", only the first rank's is not zero."""
 
     def matrix(self, part: str, layer: int, shape: Shape, split: Split = None) -> Matrix:
         """One that may be quantized."""
@@ -62,3 +69,6 @@ class Weights(Protocol):
 
     def all_reduced(self, write: Writer) -> Writer:
         """Sums a block's result over the ranks."""
+
+    def from_leader(self, load: Callable[[], PerToken], width: int) -> PerToken:
+        """For what needs the tokens' ids. Only the leader has those, so it alone loads and computes this."""

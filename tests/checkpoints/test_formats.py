@@ -25,7 +25,7 @@ from transformers.models.llama.modeling_llama import eager_attention_forward
 
 from tests.models.direct import ANSWER, PROMPT, assert_matches, edited_copy, load, logprobs
 from tests.models.test_families import converse, error_ratio, oracle_logprobs, served_logprobs
-from tests.models.tiny import LLAMA, Tiny, random_model, tiny
+from tests.models.tiny import GPT_OSS, LLAMA, Tiny, random_model, tiny
 from tests.serving import serve
 
 from . import packers
@@ -186,6 +186,25 @@ def test_a_server_needs_no_flag(tmp_path):
     torch.testing.assert_close(
         served_logprobs(exchanges), oracle_logprobs(exchanges, model), atol=1e-4, rtol=0
     )
+
+
+def test_gpt_oss_as_it_is_published(tmp_path):
+    """Its experts are stored with rows and columns swapped, unless they are in MXFP4."""
+    sizes = {"hidden_size": 96, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2}
+    random_model("gpt_oss", GPT_OSS | sizes).save_pretrained(tmp_path / "source")
+    values = load_file(tmp_path / "source" / WEIGHTS)
+    stored = dict(values)
+    for name in [name for name in values if name.endswith("_proj")]:
+        tensors, rounded = packers.stacked_mxfp4(stored.pop(name).mT)
+        values[name] = rounded.mT
+        stored |= {f"{name}_{leaf}": tensor for leaf, tensor in tensors.items()}
+    model = _saved(tmp_path, tmp_path / "source", stored, values, {"quant_method": "mxfp4"})
+    expected = model.logprobs(PROMPT, ANSWER)
+    torch.testing.assert_close(logprobs(load(model.folder, kernels=C_PRODUCTS)), expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(sharded_logprobs(model.folder, 2), expected, atol=1e-4, rtol=0)
+    few = logprobs(load(model.folder, kernels=C_PRODUCTS), PROMPT[:2], ANSWER[:2])  # these stay packed in C
+    torch.testing.assert_close(few, model.logprobs(PROMPT[:2], ANSWER[:2]), atol=1e-4, rtol=0)
+    assert isinstance(matrices(model.folder)["experts_up", 0], Grouped)
 
 
 def test_stacked_experts_in_mxfp4(tmp_path):

@@ -51,6 +51,12 @@ def sharded_logprobs(folder, count, **options):
         ("qwen3.5", 2),
         ("qwen3.5-moe", 2),
         ("qwen3-next", 2),  # inputs stored by key head
+        ("gpt-oss", 2),  # sinks, and experts with biases and interleaved rows
+        ("gemma4", 2),
+        ("gemma4-everything", 2),  # inputs that only the leader can make, and two sums in one block
+        ("glm4-moe", 2),
+        ("deepseek-v3", 2),  # every rank has the whole latent vector
+        ("deepseek-v3-plain", 2),
         ("mixtral", 6),  # three ranks to a KV head
         ("glm4", 2),  # rotary pairs reordered, and gate and up in one tensor
         ("chatglm3", 2),
@@ -64,7 +70,9 @@ def test_shards_match_transformers(name, count):
     torch.testing.assert_close(sharded_logprobs(tiny(name).folder, count), expected, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("name", ["llama-biased", "mixtral", "qwen3-next"])
+@pytest.mark.parametrize(
+    "name", ["llama-biased", "mixtral", "qwen3-next", "gpt-oss", "gemma4-everything", "deepseek-v3"]
+)
 @pytest.mark.parametrize("quantize", ["int8", "fp8"])
 def test_quantized_shards_lose_no_more_than_the_quantized_whole(name, quantize):
     folder, expected = tiny(name).folder, tiny(name).logprobs(PROMPT, ANSWER)

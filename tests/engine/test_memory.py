@@ -60,8 +60,16 @@ def abort_midway(server, prompt):
     return aborted
 
 
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("name", WITH_SNAPSHOTS)
+@pytest.mark.parametrize(
+    ("name", "device"),
+    [
+        *[
+            (name, "cpu")
+            for name in (*WITH_SNAPSHOTS, "gpt-oss", "gemma4-everything", "glm4-moe", "deepseek-v3")
+        ],
+        *[pytest.param(name, "cuda", marks=pytest.mark.gpu) for name in WITH_SNAPSHOTS],
+    ],
+)
 def test_bursts_turns_aborts_and_preemption(name, device, monkeypatch):
     monkeypatch.setattr(admission, "_FIRST_GUESS", 2)  # so that answers outgrow the pool
     system = ids(0, 150)
@@ -71,7 +79,8 @@ def test_bursts_turns_aborts_and_preemption(name, device, monkeypatch):
 
         ((prompt, answer),) = first = together(server, [ids(9, 90)], 40)
         turns = together(server, [prompt[:-3] + ids(10, 20), [*prompt, *answer.token_ids, 5]], 5)
-        assert [response.usage.cached_prompt_tokens for _, response in turns] == [82, 129]
+        without_snapshots = name in ("glm4-moe", "deepseek-v3")
+        assert [r.usage.cached_prompt_tokens for _, r in turns] == [87 if without_snapshots else 82, 129]
 
         assert any(abort_midway(server, ids(11, 60)) for _ in range(20))
         after_abort = together(server, [ids(11, 60) + ids(12, 9), ids(13, 9)], 5)

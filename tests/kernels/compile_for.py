@@ -16,6 +16,7 @@ from slotline.server.kernels.interface import (
     Routing,
     RowState,
     Scoring,
+    SigmoidRouting,
 )
 from slotline.server.kernels.quantized import FP8, Quantized
 from triton.backends.compiler import GPUTarget
@@ -61,6 +62,14 @@ def attend(heads, scoring, dtype=torch.bfloat16, causal=True, count=64, kv=None)
 def mix_experts(count, experts):
     picks = gpu.route(empty(count, 128), Routing(127, 8, renormalize=True, shared=True))
     gpu.mix_experts(empty(count, 2048), picks, experts, empty(count, 2048))
+
+
+def attend_latents(heads, dtype=torch.bfloat16, kv=None):
+    plan = gpu.plan_attention(ints(9), ints(4, 8192), ints(64), Heads(heads, 1, 576), True)
+    queries, cache = empty(64, heads, 576, dtype=dtype), empty(1, 9, 1, 576, dtype=kv or dtype)
+    rotary, norm = empty(9, 64, dtype=torch.float32), Norm(empty(512, dtype=dtype), 1e-6)
+    gpu.store_latents(queries[:, 0], queries[..., 512:], queries, cache, ints(64), ints(64), rotary, norm)
+    gpu.attend_latents(queries, cache, plan, 0.1, 512)
 
 
 def gated_delta(dtype):
@@ -109,6 +118,9 @@ def launch_quantized(has_fp8, all_shapes):
         cache, scales = empty(2, 9, 8, 128, dtype=FP8), empty(2, dtype=torch.float32)
         gpu.rotate_and_store(empty(2, 6144), cache, ints(2), ints(2), cache_scales=scales)
         attend(Heads(32, 8, 128), Scoring(0.1), count=8192 if all_shapes else 1, kv=FP8)
+        if all_shapes:
+            attend(Heads(32, 4, 512), Scoring(1.0), kv=FP8)
+            attend_latents(20, kv=FP8)
 
 
 def launch_everything(all_shapes):
@@ -134,7 +146,13 @@ def launch_everything(all_shapes):
     gpu.sigmoid_gate(empty(2, 4096), empty(2, 4096))
     attend(Heads(32, 8, 128), Scoring(0.1))
     attend(Heads(16, 8, 256), Scoring(0.1, softcap=50.0, window=4096))
+    attend(Heads(32, 4, 512), Scoring(1.0, sinks=empty(32, dtype=torch.float32)))
+    attend_latents(20)
+    gpu.route_by_sigmoid(empty(2, 256), SigmoidRouting(empty(256, dtype=torch.float32), 8, 8, 4, True, 2.5))
     if all_shapes:
+        attend_latents(16)
+        attend_latents(128, torch.float32)
+        attend(Heads(16, 2, 512), Scoring(1.0), torch.float32)
         gated_delta(torch.float32)
         attend(Heads(32, 8, 128), Scoring(0.1), count=8192)
         attend(Heads(71, 1, 64), Scoring(0.1))

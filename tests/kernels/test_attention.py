@@ -47,7 +47,10 @@ def compare(
         torch.from_numpy(reference.pack_spans(spans, heads, tokens)), table, positions, heads, causal
     )
     reference_scoring = replace(
-        scoring, slopes=exact(scoring.slopes), distance_bias=exact(scoring.distance_bias)
+        scoring,
+        slopes=exact(scoring.slopes),
+        distance_bias=exact(scoring.distance_bias),
+        sinks=exact(scoring.sinks),
     )
     expected = reference.attend(
         exact(queries[:tokens]), exact(cache[:, first_slot:]), reference_plan, reference_scoring
@@ -87,6 +90,12 @@ def test_scoring(gpu, target, kind):
         "slopes": Scoring(0.2, slopes=torch.tensor([0.5, 0.03, 0.004], device=target.device)),
     }.get(kind, Scoring(0.2, distance_bias=bias))
     compare(gpu, target, Heads(3, 1, 24), MIXED, scoring, causal=kind != "encoder")
+
+
+def test_a_sink_counts_once_however_many_parts_a_token_has(gpu, target):
+    scoring = Scoring(0.2, sinks=torch.tensor([9.0, -3.0, 6.0], device=target.device))
+    sequences = [(1, 140), (1, 290), (1, 3), (1, 400), (20, 90)]
+    compare(gpu, target, Heads(3, 1, 24), sequences, scoring, shared=[(0, 2, 130)])
 
 
 def test_early_keys_that_outscore_the_latest_beyond_float32(gpu, target):

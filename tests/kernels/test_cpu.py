@@ -106,17 +106,19 @@ def test_activations_value_by_value(target, activation):
     ("heads", "kv_heads", "size", "pairs", "normed"),
     [
         (9, 3, 80, 10, False),
-        (7, 1, 96, 48, True),
-        (32, 8, 128, 64, True),
+        (7, 1, 96, 48, 2),
+        (32, 8, 128, 64, 2),
         (5, 5, 6, 0, False),
         (0, 3, 64, 0, False),
+        (6, 2, 80, 40, 3),
+        (6, 0, 80, 40, 2),
     ],
 )
 def test_rotate_and_store(target, heads, kv_heads, size, pairs, normed):
     qkv, cache = target.random(3, (heads + 2 * kv_heads) * size), target.random(2, 9, kv_heads, size)
     positions, slots = target.ints([5, 0, 2]), target.ints([8, -1, 3])
     rotary = torch.randn(6, 2 * pairs) if pairs else None
-    norms = (make_norm(target, size)[0], make_norm(target, size)[0]) if normed else None
+    norms = tuple(make_norm(target, size)[0] for _ in range(normed)) or None
     wide_norms = norms and tuple(replace(norm, weight=exact(norm.weight)) for norm in norms)
     reference_cache = exact(cache)
     expected = reference.rotate_and_store(exact(qkv), reference_cache, positions, slots, rotary, wide_norms)
@@ -161,8 +163,9 @@ def test_attention(target, heads, sequences):
         Scoring(0.2, softcap=2.0, window=150),
         Scoring(0.2, slopes=torch.tensor([0.5, -0.5, 0.004])),
         Scoring(0.2, distance_bias=torch.linspace(-3, 3, 3 * 41).sin().view(3, 41) * 3),
+        Scoring(0.2, window=21, sinks=torch.tensor([9.0, -3.0, 4.0])),
     ],
-    ids=["window", "softcap", "slopes", "distance-bias"],
+    ids=["window", "softcap", "slopes", "distance-bias", "sinks"],
 )
 def test_scoring(target, scoring):
     compare_attention(target, Heads(3, 1, 32), MIXED, scoring)

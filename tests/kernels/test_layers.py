@@ -3,6 +3,7 @@
 import pytest
 import torch
 from slotline.server.kernels import reference
+from slotline.server.kernels.grouped import Grouped
 from slotline.server.kernels.interface import Experts, Norm, Routing, RowState
 from slotline.server.kernels.quantized import Quantized
 
@@ -106,15 +107,15 @@ def test_gated_gemms_of_many_tokens(gpu, target, count, width):
 
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "size", "pairs", "normed"),
-    [(3, 3, 64, 32, False), (9, 3, 80, 10, False), (7, 1, 96, 48, True), (32, 1, 128, 64, True),
-     (4, 1, 256, 64, True), (5, 5, 80, 0, False), (0, 3, 64, 0, False)],
+    [(3, 3, 64, 32, False), (9, 3, 80, 10, False), (7, 1, 96, 48, 2), (32, 1, 128, 64, 2),
+     (4, 1, 256, 64, 2), (5, 5, 80, 0, False), (0, 3, 64, 0, False), (6, 2, 80, 40, 3), (6, 0, 80, 40, 2)],
 )  # fmt: skip
 def test_rotate_and_store(gpu, target, heads, kv_heads, size, pairs, normed):
     qkv, cache = target.random(4, (heads + 2 * kv_heads) * size), target.random(2, 9, kv_heads, size)
     positions, slots = target.ints([5, 0, 2, 0]), target.ints([8, 0, 3, -1])
     rotary = torch.randn(6, 2 * pairs, device=target.device) if pairs else None
     norms, reference_norms = (
-        zip(make_norm(target, size), make_norm(target, size), strict=True) if normed else (None, None)
+        zip(*(make_norm(target, size) for _ in range(normed)), strict=True) if normed else (None, None)
     )
     reference_cache = exact(cache)
     expected = reference.rotate_and_store(
@@ -145,6 +146,23 @@ def test_experts(gpu, target, count, number, top_k):
         )
     actual = gpu.mix_experts(x, gpu.route(router, routing), Experts(gate_up, down, "silu"), residual)
     target.check(actual[:count], expected)
+
+
+@pytest.mark.parametrize("count", [1, 19])
+@pytest.mark.parametrize("stored", [lambda matrix: matrix, Grouped.in_int8], ids=["wide", "grouped"])
+def test_experts_with_biases_and_clamped_gates(gpu, target, count, stored):
+    matrices = stored(target.random(5, 80, 72, scale=0.6)), stored(target.random(5, 72, 40, scale=0.02))
+    biases = target.random(5, 80), target.random(5, 72)
+    x, logits, residual = (
+        target.random(count, 72),
+        target.random(count, 5),
+        target.random(count, 72, scale=0.1),
+    )
+    wide = Experts(*map(exact, matrices), "clamped_swiglu", *map(exact, biases))
+    routing = Routing(5, 3, renormalize=False)
+    expected = reference.mix_experts(exact(x), reference.route(exact(logits), routing), wide, exact(residual))
+    experts = Experts(*matrices, "clamped_swiglu", *biases)
+    target.check(gpu.mix_experts(x, gpu.route(logits, routing), experts, residual), expected)
 
 
 def test_a_gate_may_be_a_part_of_a_wider_matrix(gpu, target):

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from tests.serving import serve
 
-from .tiny import NAMES, VOCABULARY, Tiny, tiny
+from .tiny import CPU_ONLY, NAMES, VOCABULARY, Tiny, tiny
 
 
 def converse(server, encoder_decoder):
@@ -93,7 +93,7 @@ def test_float32_matches_transformers(name):
 @pytest.mark.parametrize(
     ("name", "device"),
     [
-        *[pytest.param(name, "cuda", marks=pytest.mark.gpu) for name in NAMES],
+        *[pytest.param(name, "cuda", marks=pytest.mark.gpu) for name in NAMES if name not in CPU_ONLY],
         *[(name, "cpu") for name in ("llama", "gemma2", "qwen3-moe", "bloom", "flan-t5")],
     ],
 )

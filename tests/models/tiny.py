@@ -74,6 +74,55 @@ _MINISTRAL3 = LLAMA | {
     "rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 16.0, "llama_4_scaling_beta": 0.1}
     | {"original_max_position_embeddings": CONTEXT, "mscale": 1.0, "mscale_all_dim": 1.0},
 }
+GPT_OSS = _WINDOWED | {
+    "intermediate_size": 72,
+    "num_local_experts": 7,
+    "num_experts_per_tok": 3,
+    "rope_parameters": {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, "truncate": False}
+    | {"original_max_position_embeddings": CONTEXT // 4},
+}
+_GEMMA4 = _WINDOWED | {
+    "layer_types": ["sliding_attention", "full_attention"],
+    "global_head_dim": 96,
+    "num_global_key_value_heads": 1,
+    "hidden_size_per_layer_input": 0,
+    "final_logit_softcapping": 6.0,
+}
+_GEMMA4_SMALL = {  # as in E2B
+    "num_hidden_layers": 5,
+    "layer_types": ["sliding_attention", *["sliding_attention", "full_attention"] * 2],
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 24,
+    "vocab_size_per_layer_input": VOCABULARY,
+}
+_GEMMA4_EXPERTS = {
+    "enable_moe_block": True,
+    "moe_intermediate_size": 72,
+    "num_experts": 7,
+    "top_k_experts": 3,
+}
+_GROUPS = {
+    "num_hidden_layers": 3,
+    "moe_intermediate_size": 72,
+    "n_routed_experts": 15,
+    "num_experts_per_tok": 3,
+    "n_group": 3,
+    "topk_group": 2,
+    "routed_scaling_factor": 1.3,
+    "first_k_dense_replace": 1,
+}
+_ONE_GROUP = _GROUPS | {"n_routed_experts": 7, "n_group": 1, "topk_group": 1}
+_LATENT = _PLAIN | {
+    "num_attention_heads": 6,
+    "num_key_value_heads": 6,
+    "q_lora_rank": 56,
+    "kv_lora_rank": 72,
+    "qk_nope_head_dim": 40,
+    "qk_rope_head_dim": 24,
+    "v_head_dim": 80,
+}
+_DEEPSEEK_YARN = GPT_OSS["rope_parameters"] | {"truncate": True, "mscale": 1.0, "mscale_all_dim": 0.7}
 _T5 = _TOKENS | {
     "d_model": 240,
     "d_ff": 328,
@@ -127,6 +176,23 @@ _RECIPES = {
         "gemma3",
         {"text_config": _GEMMA3, "vision_config": _VISION, "mm_tokens_per_image": 4},
     ),
+    "gemma4": ("gemma4_text", _GEMMA4 | {"attention_k_eq_v": True}),
+    "gemma4-small-multimodal": (
+        "gemma4",
+        {"text_config": _GEMMA4 | _GEMMA4_SMALL, "vision_config": _VISION | {"num_key_value_heads": 1}},
+    ),
+    "gemma4-everything": (
+        "gemma4_text",
+        _GEMMA4 | _GEMMA4_SMALL | _GEMMA4_EXPERTS | {"attention_k_eq_v": True},
+    ),
+    "gpt-oss": ("gpt_oss", GPT_OSS),
+    "glm4-moe": ("glm4_moe", LLAMA | _GROUPS | {"use_qk_norm": True, "attention_bias": True}),
+    "glm4-moe-lite": ("glm4_moe_lite", _LATENT | _ONE_GROUP),
+    "deepseek-v3": ("deepseek_v3", _LATENT | _GROUPS | {"rope_parameters": _DEEPSEEK_YARN}),
+    "deepseek-v3-plain": (
+        "deepseek_v3",
+        _LATENT | _ONE_GROUP | {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False},
+    ),
     "phi3": (
         "phi3",
         _PLAIN | {"num_key_value_heads": 1, "sliding_window": WINDOW, "partial_rotary_factor": 0.75},
@@ -157,6 +223,8 @@ _REPACKED = {
     "chatglm3": functools.partial(repacked.chatglm, rope_ratio=50),
 }
 NAMES = list(_RECIPES)
+# A GPU spends its time compiling, and these have no kernel that another lacks.
+CPU_ONLY = ["gemma4", "gemma4-small-multimodal", "deepseek-v3", "deepseek-v3-plain"]
 
 
 @dataclass(frozen=True)
@@ -222,15 +290,19 @@ def random_model(model_type, settings):
         model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
         config.tie_word_embeddings = False
     generator = torch.Generator().manual_seed(0)
-    for name, parameter in model.named_parameters():
+    learned = [
+        (n, buffer) for n, buffer in model.named_buffers() if n.endswith(("_scalar", "correction_bias"))
+    ]
+    for name, parameter in [*model.named_parameters(), *learned]:
         values = torch.randn(parameter.shape, generator=generator)
-        if name.endswith(".bias"):
+        if name.endswith((".bias", "proj_bias", "correction_bias")):
             values *= 0.3
         elif name.endswith(".A_log"):
             values = 0.5 * values - 6  # a slow decay, so that a lost or reused state shows to the end
         elif parameter.ndim == 1:
             less_one = model_type.startswith(("gemma", "qwen3_5", "qwen3_next")) and "linear_attn" not in name
-            values = 0.3 * values + (0 if less_one else 1)
+            values = 0.3 * values + (0 if less_one and not model_type.startswith("gemma4") else 1)
+            values *= _gain(model_type, name)
         elif "relative_attention_bias" not in name:
             values *= _gain(model_type, name) / parameter.shape[-1] ** 0.5
         parameter.copy_(values.bfloat16())  # so that loading in bfloat16 rounds nothing
@@ -238,10 +310,14 @@ def random_model(model_type, settings):
 
 
 def _gain(model_type, name):
-    if name.endswith("gate.weight"):
+    if name.endswith(("gate.weight", "router.weight")):
         return 3  # a decisive router: the expert that rounding may swap has little weight
     if model_type in ("t5", "gpt_neo") and name.endswith((".q.weight", "q_proj.weight")):
         return 0.15  # these do not scale their scores
+    if model_type.startswith("gemma4"):  # It does not scale its scores, and it scales its router down.
+        return {"q_norm.weight": 0.15, "router.scale": 45}.get(".".join(name.split(".")[-2:]), 1)
+    if model_type == "gpt_oss":  # so that gates reach their clamp, and sinks take a real share
+        return {"gate_up_proj": 3, "down_proj": 0.3, "sinks": 3}.get(name.split(".")[-1], 1)
     if name == "shared.weight":
         return 16  # T5 scales a tied head down
     return 1

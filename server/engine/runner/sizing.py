@@ -3,6 +3,7 @@
 import torch
 
 from ...errors import StartupError
+from ...models.interface import Model
 from ..cache.pools import PoolSizes
 from ..options import EngineOptions
 from .worker import Worker
@@ -11,14 +12,18 @@ _GIB = 1 << 30
 # Windows and states bound how many requests run, and KV slots how long they grow. Past this share, the
 # former would take away most of what a model gains by not keeping every token.
 _MOST_FOR_WINDOWS_AND_STATES = 0.49
+_MOST_FOR_ROWS = 0.1
 _FOR_EACH_ROW = 3  # its own window or state, and two snapshots
 
 
-def default_rows(device: torch.device, free_bytes: int) -> int:
-    """A row can take 2 MiB, which a small card would rather spend on slots."""
+def default_rows(model: Model, device: torch.device, free_before: int, free_after: int) -> int:
+    """A row can take megabytes, which a card with little to spare would rather spend on slots."""
     if device.type != "cuda":
         return 64
-    return 1024 if free_bytes > 32 * _GIB else 256
+    # Its slot tables, and its logits, history and bias.
+    row_bytes = 4 * model.memory.tables * model.dimensions.context_length + 10 * model.dimensions.vocab_size
+    counts = (1024, 512) if free_before > 32 * _GIB else ()
+    return next((count for count in counts if count * row_bytes <= _MOST_FOR_ROWS * free_after), 256)
 
 
 def size_pools(worker: Worker, options: EngineOptions, free: int, working_bytes: int) -> PoolSizes:

@@ -83,7 +83,7 @@ class Worker:
         for layer in self._memory.layers:
             if isinstance(layer, KeysAndValues):
                 pool = self._memory.table_of(layer)
-                shapes = [((2, sizes[pool], layer.heads.kv, layer.heads.size), self._kv_dtype)]
+                shapes = [((layer.planes, sizes[pool], layer.heads.kv, layer.heads.size), self._kv_dtype)]
             else:
                 pool = 2
                 shapes = [

@@ -11,16 +11,19 @@ from ..reference import (
     packed_states_limit,
     plan_states,
     route,
+    route_by_sigmoid,
     sample,
     sigmoid_gate,
+    store_latents,
 )
-from .attention import attend, plan_attention
+from .attention import attend, attend_latents, plan_attention
 from .gated_delta import gated_delta
 from .gemm import linear, mix_experts, prepare
 from .layers import norm, rotate_and_store
 
 __all__ = [
     "attend",
+    "attend_latents",
     "feed",
     "gated_delta",
     "linear",
@@ -35,6 +38,8 @@ __all__ = [
     "prepare",
     "rotate_and_store",
     "route",
+    "route_by_sigmoid",
     "sample",
     "sigmoid_gate",
+    "store_latents",
 ]

@@ -30,11 +30,11 @@ INLINE floats sum_each(floats vectors[LANES]) {
 INLINE void attend_head(
     const int size, const element *query, const element *keys, const element *values, element *out,
     const int32_t *slots, int64_t stride, int start, int end, int position,
-    float scale, float softcap, float slope, const float *biases, int reach
+    float scale, float softcap, float slope, const float *biases, int reach, const float *sink
 ) {
     const int parts = size / LANES;
     floats q[parts], mixed[parts];
-    float scores[KEYS], top = -INFINITY, total = 0;
+    float scores[KEYS], top = sink ? *sink : -INFINITY, total = sink ? 1 : 0;  // a sink is a key with no value
     for (int p = 0; p < parts; p++) q[p] = part(query, p) * scale, mixed[p] = (floats){};
     for (int first = start; first < end; first += KEYS) {
         int count = end - first < KEYS ? end - first : KEYS;
@@ -83,7 +83,7 @@ INLINE void attend_head(
 // spans is [4, span_count]: rows, counts, first keys and end keys.
 void attend(
     const element *queries, const element *cache, element *out, const int32_t *table, const int32_t *spans,
-    const int32_t *positions, const float *slopes, const float *distance_bias,
+    const int32_t *positions, const float *slopes, const float *distance_bias, const float *sinks,
     int64_t tokens, int64_t span_count, int64_t context, int64_t heads, int64_t kv_heads, int64_t size,
     int64_t pool, int64_t window, int64_t reach, int64_t threads, float scale, float softcap
 ) {
@@ -99,7 +99,8 @@ void attend(
         const float *biases = distance_bias ? distance_bias + head * (2 * reach + 1) : 0;
 #define ATTEND(SIZE) attend_head( \
     SIZE, queries + job * size, keys, keys + pool * stride, out + job * size, table + spans[t] * context, \
-    stride, start, end, position, scale, softcap, slopes ? slopes[head] : 0, biases, reach)
+    stride, start, end, position, scale, softcap, slopes ? slopes[head] : 0, biases, reach, \
+    sinks ? sinks + head : 0)
         // With a constant size, the sums stay in registers.
         if (size == 64) ATTEND(64);
         else if (size == 128) ATTEND(128);

@@ -43,17 +43,21 @@ def attend(queries: Tensor, cache: Tensor, plan: Plan, scoring: Scoring) -> Tens
     native = library(cache.dtype)
     if native is None or not plan.decodes or plan.heads.size * cache.itemsize % (4 * native.lanes):
         return reference.attend(queries, cache, plan.groups(0), scoring)
-    (tokens, heads, size), (_, pool, kv_heads, _) = queries.shape, cache.shape
+    (tokens, heads, size), kv_heads = queries.shape, cache.shape[2]
     out, bias = queries.new_empty(tokens, heads * size), scoring.distance_bias
     native.attend(
-        address(queries), address(cache), address(out), address(plan.table), plan.spans.ctypes.data,
-        address(plan.positions), address(scoring.slopes), address(bias),
+        address(queries), address(cache[0]), address(out), address(plan.table), plan.spans.ctypes.data,
+        address(plan.positions), address(scoring.slopes), address(bias), address(scoring.sinks),
         plan.decodes, plan.spans.shape[1], plan.table.stride(0), heads, kv_heads, size,
-        pool, scoring.window, 0 if bias is None else bias.shape[1] // 2, torch.get_num_threads(),
-        scoring.scale, scoring.softcap,
+        cache.stride(0) // (kv_heads * size), scoring.window, 0 if bias is None else bias.shape[1] // 2,
+        torch.get_num_threads(), scoring.scale, scoring.softcap,
     )  # fmt: skip
     if tokens > plan.decodes:
         out[plan.decodes :] = reference.attend(
             queries[plan.decodes :], cache, plan.groups(plan.decodes), scoring
         )
     return out
+
+
+def attend_latents(queries: Tensor, cache: Tensor, plan: Plan, scale: float, rank: int) -> Tensor:
+    return attend(queries, cache.expand(2, -1, -1, -1), plan, Scoring(scale)).view_as(queries)[..., :rank]

@@ -3,7 +3,8 @@
 
 #include "numbers.h"
 
-enum { NONE, SILU, GELU, GELU_TANH, RELU };  // as in gemm.py
+enum { NONE, SILU, GELU, GELU_TANH, RELU, CLAMPED_SWIGLU };  // as in gemm.py
+static const float SWIGLU_ALPHA = 1.702f, SWIGLU_LIMIT = 7;  // as in interface.py
 
 // The normal distribution function, by Abramowitz and Stegun's formula 7.1.26.
 INLINE float normal_share(float x) {
@@ -24,6 +25,10 @@ INLINE void activate(float *y, int activation) {
             EACH_LANE y[i] *= sigmoid(1.595769122f * y[i] * (1 + 0.044715f * y[i] * y[i]));
             break;
         case RELU: EACH_LANE y[i] = y[i] < 0 ? 0 : y[i]; break;
+        case CLAMPED_SWIGLU:
+            EACH_LANE y[i] = y[i] > SWIGLU_LIMIT ? SWIGLU_LIMIT : y[i];
+            EACH_LANE y[i] *= sigmoid(SWIGLU_ALPHA * y[i]);
+            break;
     }
 }
 
@@ -45,6 +50,9 @@ INLINE void finish(
     for (int half = 1; half >= 0; half--) {  // a gate is in the first, and needs the second
         float *y = (float *)&sums[half];
         if (bias) add(y, bias + first[half], real[half]);
+        if (half && activation == CLAMPED_SWIGLU) {
+            EACH_LANE y[i] = 1 + (fabsf(y[i]) > SWIGLU_LIMIT ? copysignf(SWIGLU_LIMIT, y[i]) : y[i]);
+        }
         if (gated && half) continue;
         activate(y, activation);
         if (gated) sums[0] *= sums[1];

@@ -15,7 +15,7 @@ from ..reference.layers import finish
 from . import layers
 from .library import Library, address, library
 
-_ACTIVATIONS = {None: 0, "silu": 1, "gelu": 2, "gelu_tanh": 3, "relu": 4}
+_ACTIVATIONS = {None: 0, "silu": 1, "gelu": 2, "gelu_tanh": 3, "relu": 4, "clamped_swiglu": 5}
 _CODINGS = {"int4": 0, "int8": 1, "fp4": 2, "fp8": 3}
 _SCALE_DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 _FEW_TOKENS = 32  # for more, widening a grouped matrix once is faster

@@ -43,7 +43,7 @@ void norm(
 // qkv is [tokens, heads + 2 * kv_heads, size], queries is [tokens, heads, size], and cache is [2, pool, ...].
 void rotate_and_store(
     const element *qkv, element *queries, element *cache, const int32_t *positions, const int32_t *slots,
-    const float *rotary, const void *query_gain, const void *key_gain,
+    const float *rotary, const void *query_gain, const void *key_gain, const void *value_gain,
     int64_t tokens, int64_t heads, int64_t kv_heads, int64_t size, int64_t pairs, int64_t pool, int64_t wide,
     int64_t threads, float eps
 ) {
@@ -56,6 +56,10 @@ void rotate_and_store(
         if (slots[t] >= 0) {
             memcpy(keys, from + heads * size, kv_heads * size * sizeof(element));
             memcpy(keys + pool * kv_heads * size, from + turned * size, kv_heads * size * sizeof(element));
+            for (int64_t head = 0; value_gain && head < kv_heads; head++) {
+                element *value = keys + (pool * kv_heads + head) * size;
+                normalize(value, value_gain, 0, value, size, wide, 0, eps);
+            }
         }
         for (int64_t head = 0; head < (slots[t] >= 0 ? turned : heads); head++) {
             element *x = head < heads ? own + head * size : keys + (head - heads) * size;

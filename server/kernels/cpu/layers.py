@@ -25,7 +25,7 @@ def rotate_and_store(
     positions: Tensor,
     slots: Tensor,
     rotary: Tensor | None = None,
-    head_norms: tuple[Norm, Norm] | None = None,
+    head_norms: tuple[Norm, ...] | None = None,
     cache_scales: Tensor | None = None,
 ) -> Tensor:
     if (native := library(cache.dtype)) is None:
@@ -34,10 +34,10 @@ def rotate_and_store(
     qkv = qkv.contiguous()
     heads = width // size - 2 * kv_heads
     queries = qkv.new_empty(tokens, heads, size)
-    query_gain, key_gain = (None, None) if head_norms is None else (norm.weight for norm in head_norms)
+    query_gain, key_gain, value_gain, *_ = *(norm.weight for norm in head_norms or ()), None, None, None
     native.rotate_and_store(
         address(qkv), address(queries), address(cache), address(positions), address(slots),
-        address(rotary), address(query_gain), address(key_gain),
+        address(rotary), address(query_gain), address(key_gain), address(value_gain),
         tokens, heads, kv_heads, size, 0 if rotary is None else rotary.shape[1] // 2, pool,
         key_gain is not None and key_gain.dtype == torch.float32, torch.get_num_threads(),
         0.0 if head_norms is None else head_norms[0].eps,

@@ -42,8 +42,8 @@ class Library:
         self.grouped_product = function("grouped_product", 5, 5, 0)
         self.widen_grouped = function("widen_grouped", 2, 2, 0)
         self.norm = function("norm", 4, 5, 1)
-        self.rotate_and_store = function("rotate_and_store", 8, 8, 1)
-        self.attend = function("attend", 8, 10, 2)
+        self.rotate_and_store = function("rotate_and_store", 9, 8, 1)
+        self.attend = function("attend", 9, 10, 2)
         self.gated_delta = function("gated_delta", 9, 7, 1)
 
 

@@ -5,15 +5,17 @@ from .attention import attend, plan_attention
 from .attention_work import pack_spans, packed_spans_limit
 from .gated_delta import gated_delta, pack_states, packed_states_limit, plan_states
 from .inputs import feed
+from .latent_attention import attend_latents, store_latents
 from .linear import linear, prepare
 from .moe import mix_experts
 from .normalization import norm
 from .rope import rotate_and_store
-from .routing import route
+from .routing import route, route_by_sigmoid
 from .sampling import sample
 
 __all__ = [
     "attend",
+    "attend_latents",
     "feed",
     "gated_delta",
     "linear",
@@ -28,6 +30,8 @@ __all__ = [
     "prepare",
     "rotate_and_store",
     "route",
+    "route_by_sigmoid",
     "sample",
     "sigmoid_gate",
+    "store_latents",
 ]

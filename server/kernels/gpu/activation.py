@@ -4,10 +4,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..interface import Activation
+from ..interface import SWIGLU_ALPHA, SWIGLU_LIMIT, Activation
 from .launch import let_next_start, run, wait
 
 _BLOCK = 2048
+_ALPHA, _LIMIT = tl.constexpr(SWIGLU_ALPHA), tl.constexpr(SWIGLU_LIMIT)
 
 
 def activate_rows(x: Tensor, activation: Activation, gated: bool) -> Tensor:
@@ -46,7 +47,18 @@ def activate(x, ACTIVATION: tl.constexpr):
         x = x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
     elif ACTIVATION == "relu":
         x = tl.where(x < 0, 0, x)
+    elif ACTIVATION == "clamped_swiglu":
+        x = tl.minimum(x, _LIMIT, tl.PropagateNan.ALL)
+        x = x * tl.sigmoid(x * _ALPHA)
     return x
+
+
+@triton.jit
+def gated_half(up, ACTIVATION: tl.constexpr):
+    """What an activated gate multiplies."""
+    if ACTIVATION == "clamped_swiglu":
+        up = tl.clamp(up, -_LIMIT, _LIMIT, tl.PropagateNan.ALL) + 1
+    return up
 
 
 @triton.jit
@@ -67,5 +79,5 @@ def _activate_rows(
     wait(PDL)
     y = activate(tl.load(x, inside, 0).to(tl.float32), ACTIVATION)
     if GATED:
-        y *= tl.load(x + WIDTH, inside, 0).to(tl.float32)
+        y *= gated_half(tl.load(x + WIDTH, inside, 0).to(tl.float32), ACTIVATION)
     tl.store(out + start + columns, y, inside)

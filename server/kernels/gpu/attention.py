@@ -22,7 +22,7 @@ _LOG2_E = tl.constexpr(1.4426950408889634)
 _NOTHING = tl.constexpr(-1e30)  # the top score of a row that has seen no key; -inf would make NaNs
 _LARGEST_SUM = tl.constexpr(1e24)  # of weights; times any value, it is still finite
 _LARGEST_HALF = tl.constexpr(65504.0)
-_MOST_PROGRAMS = 4096  # each takes every so-manyth item; an idle one still costs time
+MOST_PROGRAMS = 4096  # each takes every so-manyth item; an idle one still costs time
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,14 @@ def tile_blocks(count: int, width: int, itemsize: int) -> Blocks:
     """`width` is the padded head size."""
     card = launch.card()
     if itemsize > 2:
-        return Blocks(32, 16, warps=4, stages=1)
+        return Blocks(32, 16, warps=4, stages=1) if width <= 256 else Blocks(16, 16, warps=8, stages=1)
+    if width > 256:
+        return Blocks(
+            64 if card.capability == 90 else 32,
+            32 if card.shared_memory >= 160 << 10 else 16,
+            warps=8,
+            stages=3,
+        )
     if width == 256 and card.hopper:
         return Blocks(128, 64, warps=8, stages=3)
     if width > 128:
@@ -77,7 +84,9 @@ def split_blocks(group: int, width: int, itemsize: int) -> Blocks:
     """As few warps as have the registers for it: many small programs keep the most loads in flight."""
     rows = max(16, triton.next_power_of_2(group))
     warps = min(8, max(1, rows * width * itemsize // 4096))
-    return Blocks(rows, 32, warps, stages=5) if itemsize == 2 else Blocks(rows, 16, warps, stages=1)
+    if itemsize > 2:
+        return Blocks(rows, 16, warps, stages=1)
+    return Blocks(rows, 32 if width <= 256 else 16, warps, stages=5)
 
 
 def attend(queries: Tensor, cache: Tensor, plan: Plan, scoring: Scoring) -> Tensor:
@@ -87,7 +96,8 @@ def attend(queries: Tensor, cache: Tensor, plan: Plan, scoring: Scoring) -> Tens
     out = queries.new_empty(count, query_heads * size)
     arguments = (
         queries, cache[0], cache[1], out, plan.packed, plan.table, plan.positions,
-        plan.parts, plan.part_weights, scoring.slopes, scoring.distance_bias, plan.table.stride(0),
+        plan.parts, plan.part_weights, scoring.slopes, scoring.distance_bias, scoring.sinks,
+        plan.table.stride(0),
     )  # fmt: skip
     constants = {
         "KV_HEADS": heads.kv, "GROUP": group, "SIZE": size, "WIDTH": width,
@@ -98,14 +108,14 @@ def attend(queries: Tensor, cache: Tensor, plan: Plan, scoring: Scoring) -> Tens
         blocks = tile_blocks(count, width, queries.element_size())
         jobs = (count // work.tile_tokens(heads) + 8) * (work.TILE_ROWS // blocks.rows) * heads.kv
         run(
-            _attend_tiles, (min(_MOST_PROGRAMS, jobs),), *arguments, **constants,
+            _attend_tiles, (min(MOST_PROGRAMS, jobs),), *arguments, **constants,
             ROWS=blocks.rows, KEYS=blocks.keys, num_warps=blocks.warps, num_stages=blocks.stages,
         )  # fmt: skip
     blocks = split_blocks(group, width, queries.element_size())
     jobs = (min(count, max(len(plan.table), work.SPLITS_ONLY)) + work.wanted_splits(heads)) * heads.kv
     merged = max(1, min(16, 4096 // (triton.next_power_of_2(group) * width)))
     run(
-        _attend_splits, (min(_MOST_PROGRAMS, jobs),), *arguments, plan.arrivals, **constants,
+        _attend_splits, (min(MOST_PROGRAMS, jobs),), *arguments, plan.arrivals, **constants,
         ROWS=blocks.rows, KEYS=blocks.keys, MERGED=merged, num_warps=blocks.warps, num_stages=blocks.stages,
     )  # fmt: skip
     return out
@@ -114,7 +124,7 @@ def attend(queries: Tensor, cache: Tensor, plan: Plan, scoring: Scoring) -> Tens
 @triton.jit(do_not_specialize_on_alignment=["positions"])
 def _attend_tiles(
     queries, keys, values, out, packed, table, positions,
-    parts, part_weights, slopes, distance_bias, table_stride,
+    parts, part_weights, slopes, distance_bias, sinks, table_stride,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr,
     SCALE: tl.constexpr, SOFTCAP: tl.constexpr, WINDOW: tl.constexpr, CAUSAL: tl.constexpr,
     REACH: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, PDL: tl.constexpr,
@@ -135,7 +145,7 @@ def _attend_tiles(
         tokens = first_token + tl.minimum(rows // GROUP, token_count - 1)
         heads = kv_head * GROUP + rows % GROUP
         at = (tokens.to(tl.int64) * (KV_HEADS * GROUP) + heads)[:, None] * SIZE + columns
-        q = _operand(tl.load(queries + at, columns < SIZE, 0), keys)
+        q = operand(tl.load(queries + at, columns < SIZE, 0), keys)
         position = tl.load(positions + tokens)
 
         # Every row sees all of the keys from `start` to `middle`, which therefore need no mask, and one more.
@@ -148,7 +158,7 @@ def _attend_tiles(
         middle = start + tl.maximum(0, open_end - start - 1) // KEYS * KEYS
         source = keys + kv_head * SIZE, values + kv_head * SIZE, table + row.to(tl.int64) * table_stride
         state = _scan(
-            _no_keys(ROWS, WIDTH), q, position, heads, source, middle, end, slopes, distance_bias,
+            no_keys(ROWS, WIDTH), q, position, heads, source, middle, end, slopes, distance_bias,
             KV_HEADS, SIZE, SCALE, SOFTCAP, WINDOW, CAUSAL, REACH, KEYS, RAGGED=True, FROZEN=False,
         )  # fmt: skip
         # The top score only keeps exp2 in range, and any type but float16 has range to spare. So the top of
@@ -161,10 +171,12 @@ def _attend_tiles(
         if FROZEN:  # noqa: SIM102 (this is decided at compile time, and the next at run time)
             if tl.max(state[2]) > _LARGEST_SUM:
                 state = _scan(
-                    _no_keys(ROWS, WIDTH), q, position, heads, source, start, end, slopes, distance_bias,
+                    no_keys(ROWS, WIDTH), q, position, heads, source, start, end, slopes, distance_bias,
                     KV_HEADS, SIZE, SCALE, SOFTCAP, WINDOW, CAUSAL, REACH, KEYS, RAGGED=True, FROZEN=False,
                 )  # fmt: skip
-        mixed, weight = _normalize(state)
+        if sinks is not None:
+            state = _add_sinks(state, sinks + heads, part < 0)
+        mixed, weight = normalize(state)
         if part < 0:
             tl.store(out + at, mixed, live[:, None] & (columns < SIZE))
         else:
@@ -178,7 +190,7 @@ def _attend_tiles(
 @triton.jit(do_not_specialize_on_alignment=["positions"])
 def _attend_splits(
     queries, keys, values, out, packed, table, positions,
-    parts, part_weights, slopes, distance_bias, table_stride, arrivals,
+    parts, part_weights, slopes, distance_bias, sinks, table_stride, arrivals,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr,
     SCALE: tl.constexpr, SOFTCAP: tl.constexpr, WINDOW: tl.constexpr, CAUSAL: tl.constexpr,
     REACH: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, MERGED: tl.constexpr, PDL: tl.constexpr,
@@ -200,14 +212,16 @@ def _attend_splits(
         heads = kv_head * GROUP + tl.minimum(rows, GROUP - 1)
         inside = (rows < GROUP)[:, None] & (columns < SIZE)
         token_start = token.to(tl.int64) * (KV_HEADS * GROUP * SIZE)
-        q = _operand(tl.load(queries + token_start + heads[:, None] * SIZE + columns, inside, 0), keys)
+        q = operand(tl.load(queries + token_start + heads[:, None] * SIZE + columns, inside, 0), keys)
         source = keys + kv_head * SIZE, values + kv_head * SIZE, table + row.to(tl.int64) * table_stride
         state = _scan(
-            _no_keys(ROWS, WIDTH), q, tl.full((ROWS,), 0, tl.int32) + position, heads, source, start, end,
+            no_keys(ROWS, WIDTH), q, tl.full((ROWS,), 0, tl.int32) + position, heads, source, start, end,
             slopes, distance_bias, KV_HEADS, SIZE, SCALE, SOFTCAP, 0, False, REACH, KEYS,
             RAGGED=True, FROZEN=False,
         )  # fmt: skip
-        mixed, weight = _normalize(state)
+        if sinks is not None:  # A token's last part is always a split's.
+            state = _add_sinks(state, sinks + heads, part == first_part + part_count - 1)
+        mixed, weight = normalize(state)
         if part_count == 1:
             tl.store(out + token_start + heads[:, None] * SIZE + columns, mixed, inside)
         else:
@@ -218,7 +232,7 @@ def _attend_splits(
             counter = arrivals + token * KV_HEADS + kv_head
             if tl.atomic_add(counter, 1, sem="acq_rel") == split_count - 1:
                 tl.store(counter, 0)
-                _merge(
+                merge(
                     out + token_start, parts, part_weights, first_part, part_count, kv_head,
                     KV_HEADS, GROUP, SIZE, WIDTH, MERGED,
                 )  # fmt: skip
@@ -227,7 +241,7 @@ def _attend_splits(
 
 
 @triton.jit
-def _operand(q, keys):
+def operand(q, keys):
     """The queries, in the products' type. FP8 becomes float16 in one instruction, but bfloat16 slowly."""
     if keys.dtype.element_ty == tl.float8e4nv and q.dtype == tl.bfloat16:
         q = tl.clamp(q.to(tl.float32), -_LARGEST_HALF, _LARGEST_HALF, tl.PropagateNan.ALL).to(tl.float16)
@@ -235,7 +249,7 @@ def _operand(q, keys):
 
 
 @triton.jit
-def _no_keys(ROWS: tl.constexpr, WIDTH: tl.constexpr):
+def no_keys(ROWS: tl.constexpr, WIDTH: tl.constexpr):
     """An online softmax's state: the weighted values, the top score and the sum of the weights."""
     top = tl.full((ROWS,), _NOTHING, tl.float32)
     return tl.zeros((ROWS, WIDTH), tl.float32), top, tl.zeros((ROWS,), tl.float32)
@@ -294,7 +308,17 @@ def _scan(
 
 
 @triton.jit
-def _normalize(state):
+def _add_sinks(state, sinks, counted):
+    """A sink is a key with no value. It is `counted` in only one of a token's parts."""
+    mixed, top, total = state
+    score = tl.where(counted, tl.load(sinks) * _LOG2_E, -float("inf"))
+    new_top = tl.maximum(top, score)
+    shrink = tl.exp2(top - new_top)
+    return mixed * shrink[:, None], new_top, total * shrink + tl.exp2(score - new_top)
+
+
+@triton.jit
+def normalize(state):
     """A window can leave a part with no keys: it then weighs nothing."""
     mixed, top, total = state
     total = tl.where(total == 0, 1, total)
@@ -302,7 +326,7 @@ def _normalize(state):
 
 
 @triton.jit
-def _merge(
+def merge(
     out, parts, part_weights, first_part, part_count, kv_head,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr,
     MERGED: tl.constexpr,

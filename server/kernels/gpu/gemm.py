@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..interface import Activation, Norm
 from . import normalization
-from .activation import activate
+from .activation import activate, gated_half
 from .launch import let_next_start, prefetch, run, wait
 
 
@@ -117,7 +117,7 @@ def finish(
     """Activates a tile y [M, ROWS] and stores its live rows, given pointers to their starts."""
     if GATED:
         gate, up = tl.split(tl.reshape(y, (y.shape[0], y.shape[1] // 2, 2)))
-        result = activate(gate, ACTIVATION) * up
+        result = activate(gate, ACTIVATION) * gated_half(up, ACTIVATION)
     else:
         result = activate(y, ACTIVATION)
     columns = block * result.shape[1] + tl.arange(0, result.shape[1])

@@ -27,15 +27,20 @@ _SUM_BLOCK = 512
 def mix_experts(x: Tensor, picks: Picks, experts: Experts, residual: Tensor) -> Tensor:
     (count, hidden), top_k = x.shape, picks.ids.shape[1]
     if count == 1 and isinstance(experts.gate_up, Tensor) and isinstance(experts.down, Tensor):
-        return _mix_for_one(x, picks, experts.gate_up, experts.down, experts.activation, residual)
+        return _mix_for_one(x, picks, experts, residual)
     lists = cache(partial(_listed, picks.ids, len(experts.down)))  # unless every product is a GEMV
     y = x
-    for matrix, activation in ((experts.gate_up, experts.activation), (experts.down, None)):
+    for matrix, bias, activation in (
+        (experts.gate_up, experts.gate_up_bias, experts.activation),
+        (experts.down, experts.down_bias, None),
+    ):
         parts = matrix.parts if isinstance(matrix, Joined) else (matrix,)
         rows = _rows(parts[0])
         source, y, first = y, x.new_empty(count * top_k, rows if activation is None else rows // 2), 0
         for part in parts:
-            _multiply_picks(source, part, first, y, picks.ids, lists, activation)
+            _multiply_picks(
+                source, part, bias if bias is None else bias[first:], first, y, picks.ids, lists, activation
+            )
             first += len(part)
     grid = (count, triton.cdiv(hidden, _SUM_BLOCK))
     run(_add_picks, grid, y, picks.weights, residual, TOP_K=top_k, WIDTH=hidden, BLOCK=_SUM_BLOCK)
@@ -63,6 +68,7 @@ def _listed(ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
 def _multiply_picks(
     x: Tensor,
     matrix: Matrix,
+    bias: Tensor | None,
     first: int,
     out: Tensor,
     ids: Tensor,
@@ -79,8 +85,8 @@ def _multiply_picks(
     if isinstance(matrix, Grouped) and count == 1 and matrix.order is None:
         (weight, layout), gemv = grouped.operands(matrix), grouped.gemv_tiles(matrix)
         run(
-            _grouped_expert_gemv, (triton.cdiv(rows, gemv.rows), top_k), x, *weight, out, ids, FIRST=first,
-            ROWS=gemv.rows, BLOCK=gemv.depth, num_warps=gemv.warps, **layout, **constants,
+            _grouped_expert_gemv, (triton.cdiv(rows, gemv.rows), top_k), x, *weight, bias, out, ids,
+            FIRST=first, ROWS=gemv.rows, BLOCK=gemv.depth, num_warps=gemv.warps, **layout, **constants,
         )  # fmt: skip
         return
     lengths, lists = listed()
@@ -101,8 +107,8 @@ def _multiply_picks(
         kernel, operands = _expert_gemm, (source, values, *scales)
     pieces = min(len(matrix), count * top_k) + count * min(len(matrix), top_k) // tiles.tokens
     run(
-        kernel, (triton.cdiv(rows, tiles.rows), pieces), *operands, out, lengths, lists, count, FIRST=first,
-        TOKENS=tiles.tokens, ROWS=tiles.rows, BLOCK=tiles.depth, num_warps=tiles.warps,
+        kernel, (triton.cdiv(rows, tiles.rows), pieces), *operands, bias, out, lengths, lists, count,
+        FIRST=first, TOKENS=tiles.tokens, ROWS=tiles.rows, BLOCK=tiles.depth, num_warps=tiles.warps,
         num_stages=tiles.stages, **constants,
     )  # fmt: skip
 
@@ -117,19 +123,20 @@ def _choose_tiles(picks_per_expert: float, itemsize: int) -> Tiles:
     return Tiles(64 if picks_per_expert <= 64 else 128, 256, 64, warps=8, stages=4)
 
 
-def _mix_for_one(
-    x: Tensor, picks: Picks, gate_up: Tensor, down: Tensor, activation: Activation, residual: Tensor
-) -> Tensor:
+def _mix_for_one(x: Tensor, picks: Picks, experts: Experts, residual: Tensor) -> Tensor:
+    gate_up, down = experts.gate_up, experts.down
+    assert isinstance(down, Tensor)
     top_k, (_, hidden, width) = picks.ids.shape[1], down.shape
     inner, (up_tiles, down_tiles) = x.new_empty(top_k, width), _choose_gemv_tiles(hidden, width)
     run(
-        _up_gemv, (triton.cdiv(2 * width, up_tiles.rows), top_k), x, gate_up, picks.ids, inner, WIDTH=width,
-        DEPTH=hidden, ROWS=up_tiles.rows, BLOCK=up_tiles.depth, ACTIVATION=activation,
-        num_warps=up_tiles.warps,
+        _up_gemv, (triton.cdiv(2 * width, up_tiles.rows), top_k), x, gate_up, experts.gate_up_bias, picks.ids,
+        inner, WIDTH=width, DEPTH=hidden, ROWS=up_tiles.rows, BLOCK=up_tiles.depth,
+        ACTIVATION=experts.activation, num_warps=up_tiles.warps,
     )  # fmt: skip
     run(
-        _down_gemv, (triton.cdiv(hidden, down_tiles.rows),), inner, down, *picks, residual, TOP_K=top_k,
-        WIDTH=hidden, DEPTH=width, ROWS=down_tiles.rows, BLOCK=down_tiles.depth, num_warps=down_tiles.warps,
+        _down_gemv, (triton.cdiv(hidden, down_tiles.rows),), inner, down, experts.down_bias, *picks, residual,
+        TOP_K=top_k, WIDTH=hidden, DEPTH=width, ROWS=down_tiles.rows, BLOCK=down_tiles.depth,
+        num_warps=down_tiles.warps,
     )  # fmt: skip
     return residual
 
@@ -141,8 +148,8 @@ def _choose_gemv_tiles(hidden: int, width: int) -> tuple[Tiles, Tiles]:
 
 @triton.jit
 def _up_gemv(
-    x, weight, ids, out, WIDTH: tl.constexpr, DEPTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-    ACTIVATION: tl.constexpr, PDL: tl.constexpr,
+    x, weight, bias, ids, out, WIDTH: tl.constexpr, DEPTH: tl.constexpr, ROWS: tl.constexpr,
+    BLOCK: tl.constexpr, ACTIVATION: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     let_next_start(PDL)
     block, pick, steps = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK)[None, :]
@@ -153,23 +160,16 @@ def _up_gemv(
         inside = steps < DEPTH - start
         w = tl.load(weight + rows[:, None] * DEPTH + start + steps, inside, 0, eviction_policy="evict_first")
         products += w.to(tl.float32) * tl.load(x + start + steps, inside, 0).to(tl.float32)
-    only = tl.arange(0, 1)
-    finish(
-        tl.sum(products, 1)[None, :],
-        out + pick * WIDTH + only,
-        only == 0,
-        block,
-        WIDTH,
-        ACTIVATION,
-        True,
-        False,
-    )
+    only, y = tl.arange(0, 1), tl.sum(products, 1)
+    if bias is not None:
+        y += tl.load(bias + rows).to(tl.float32)
+    finish(y[None, :], out + pick * WIDTH + only, only == 0, block, WIDTH, ACTIVATION, True, False)
 
 
 @triton.jit
 def _down_gemv(
-    inner, weight, ids, shares, residual, TOP_K: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+    inner, weight, bias, ids, shares, residual, TOP_K: tl.constexpr, WIDTH: tl.constexpr,
+    DEPTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Sums over the picks as it does over the columns."""
     let_next_start(PDL)
@@ -184,8 +184,12 @@ def _down_gemv(
             values = tl.load(inner + pick * DEPTH + start + steps, inside, 0).to(tl.float32)
             w = tl.load(own, inside, 0, eviction_policy="evict_first")
             products += w.to(tl.float32) * (values * tl.load(shares + pick))
-    only = tl.arange(0, 1)
-    finish(tl.sum(products, 1)[None, :], residual + only, only == 0, block, WIDTH, None, False, True)
+    only, y = tl.arange(0, 1), tl.sum(products, 1)
+    if bias is not None:
+        bias += weight_rows(block, WIDTH, ROWS, False)
+        for pick in tl.static_range(TOP_K):
+            y += tl.load(bias + tl.load(ids + pick) * WIDTH).to(tl.float32) * tl.load(shares + pick)
+    finish(y[None, :], residual + only, only == 0, block, WIDTH, None, False, True)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -213,7 +217,7 @@ def _find_piece(lengths, EXPERTS: tl.constexpr, TOKENS: tl.constexpr):
 
 @triton.jit(do_not_specialize=["count"])
 def _expert_gemm(
-    x, weight, token_scales, row_scales, out, lengths, lists, count, FIRST: tl.constexpr,
+    x, weight, token_scales, row_scales, bias, out, lengths, lists, count, FIRST: tl.constexpr,
     EXPERTS: tl.constexpr, PICKS_PER_ROW: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr,
     TOKENS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, ACTIVATION: tl.constexpr,
     GATED: tl.constexpr, PDL: tl.constexpr,
@@ -228,12 +232,14 @@ def _expert_gemm(
         rows = expert.to(tl.int64) * (2 * WIDTH if GATED else WIDTH) + weight_rows(block, WIDTH, ROWS, GATED)
         y = multiply(x + picks // PICKS_PER_ROW * DEPTH, live, weight + rows * DEPTH, DEPTH, BLOCK)
         y = rescale(y, token_scales, picks // PICKS_PER_ROW, row_scales, rows)
+        if bias is not None:
+            y += tl.load(bias + rows).to(tl.float32)[None, :]
         finish(y, out + picks * WIDTH, live, block, WIDTH, ACTIVATION, GATED, False)
 
 
 @triton.jit(do_not_specialize=["count"])
 def _grouped_expert_gemm(
-    x, codes, scales, zeros, row_scales, order, out, lengths, lists, count, FIRST: tl.constexpr,
+    x, codes, scales, zeros, row_scales, order, bias, out, lengths, lists, count, FIRST: tl.constexpr,
     EXPERTS: tl.constexpr, PICKS_PER_ROW: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr,
     STORED: tl.constexpr, GROUP: tl.constexpr, CODING: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr,
     BLOCK: tl.constexpr, WGMMA: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
@@ -257,14 +263,14 @@ def _grouped_expert_gemm(
             rows, 0, (STORED + BLOCK - 1) // BLOCK, HEIGHT, DEPTH, STORED, GROUP, CODING, BLOCK, WGMMA,
         )  # fmt: skip
         finish_rows(
-            y, rows + nth * HEIGHT, row_scales, None, out + picks * WIDTH, live, block,
+            y, rows + nth * HEIGHT, row_scales, bias, out + picks * WIDTH, live, block,
             WIDTH, ACTIVATION, GATED, False,
         )  # fmt: skip
 
 
 @triton.jit
 def _grouped_expert_gemv(
-    x, codes, scales, zeros, row_scales, out, ids, FIRST: tl.constexpr, EXPERTS: tl.constexpr,
+    x, codes, scales, zeros, row_scales, bias, out, ids, FIRST: tl.constexpr, EXPERTS: tl.constexpr,
     PICKS_PER_ROW: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr, STORED: tl.constexpr,
     GROUP: tl.constexpr, CODING: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
     ACTIVATION: tl.constexpr, GATED: tl.constexpr, PDL: tl.constexpr,
@@ -284,7 +290,7 @@ def _grouped_expert_gemv(
             rows, HEIGHT, DEPTH, STORED, GROUP, CODING, BLOCK, False,
         )  # fmt: skip
         finish_rows(
-            y, rows + nth * HEIGHT, row_scales, None, out + pick * WIDTH + only, only == 0, block,
+            y, rows + nth * HEIGHT, row_scales, bias, out + pick * WIDTH + only, only == 0, block,
             WIDTH, ACTIVATION, GATED, False,
         )  # fmt: skip
 

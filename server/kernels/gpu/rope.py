@@ -14,16 +14,17 @@ def rotate_and_store(
     positions: Tensor,
     slots: Tensor,
     rotary: Tensor | None = None,
-    head_norms: tuple[Norm, Norm] | None = None,
+    head_norms: tuple[Norm, ...] | None = None,
     cache_scales: Tensor | None = None,
 ) -> Tensor:
     _, _, kv_heads, size = cache.shape
     heads = qkv.shape[1] // size - 2 * kv_heads
     queries = qkv.new_empty(len(qkv), heads, size)
-    query_gain, key_gain = (None, None) if head_norms is None else (norm.weight for norm in head_norms)
+    gains = (*(norm.weight for norm in head_norms or ()), None, None, None)[:3]
+    keys, values = cache.unbind() if kv_heads else (None, None)
     run(
-        _rotate_and_store, (len(qkv), 3), qkv, queries if heads else None, cache[0], cache[1],
-        positions, slots, rotary, query_gain, key_gain, 0.0 if head_norms is None else head_norms[0].eps,
+        _rotate_and_store, (len(qkv), 3), qkv, queries if heads else None, keys, values,
+        positions, slots, rotary, *gains, 0.0 if head_norms is None else head_norms[0].eps,
         cache_scales, HEADS=heads, KV_HEADS=kv_heads, SIZE=size,
         PAIRS=0 if rotary is None else rotary.shape[1] // 2,
         STRIDE=qkv.stride(0), FEW=len(qkv) <= 32, num_warps=8 if heads * size > 4096 else 4,
@@ -33,7 +34,7 @@ def rotate_and_store(
 
 @triton.jit(do_not_specialize_on_alignment=["positions", "slots"])
 def _rotate_and_store(
-    qkv, queries, keys, values, positions, slots, rotary, query_gain, key_gain, eps, cache_scales,
+    qkv, queries, keys, values, positions, slots, rotary, query_gain, key_gain, value_gain, eps, cache_scales,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAIRS: tl.constexpr,
     STRIDE: tl.constexpr, FEW: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -57,13 +58,13 @@ def _rotate_and_store(
             _move_heads(
                 qkv, queries + token * (HEADS * SIZE), rotary, query_gain, eps, factor, HEADS, SIZE, PAIRS
             )
-    elif slot >= 0:
+    elif keys is not None and slot >= 0:
         at = slot * (KV_HEADS * SIZE)
         if part == 1:
             _move_heads(qkv + HEADS * SIZE, keys + at, rotary, key_gain, eps, factor, KV_HEADS, SIZE, PAIRS)
         else:
             _move_heads(
-                qkv + (HEADS + KV_HEADS) * SIZE, values + at, None, None, eps, factor, KV_HEADS, SIZE, 0
+                qkv + (HEADS + KV_HEADS) * SIZE, values + at, None, value_gain, eps, factor, KV_HEADS, SIZE, 0
             )
 
 

@@ -3,12 +3,15 @@
 from .attention import attend, pack_spans, packed_spans_limit, plan_attention
 from .gated_delta import gated_delta, pack_states, packed_states_limit, plan_states
 from .gemm import prepare
-from .layers import feed, linear, mix_experts, norm, route, sigmoid_gate
+from .latent_attention import attend_latents, store_latents
+from .layers import feed, linear, mix_experts, norm, sigmoid_gate
 from .rope import rotate_and_store
+from .routing import route, route_by_sigmoid
 from .sampling import sample
 
 __all__ = [
     "attend",
+    "attend_latents",
     "feed",
     "gated_delta",
     "linear",
@@ -23,6 +26,8 @@ __all__ = [
     "prepare",
     "rotate_and_store",
     "route",
+    "route_by_sigmoid",
     "sample",
     "sigmoid_gate",
+    "store_latents",
 ]

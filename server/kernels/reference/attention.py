@@ -127,7 +127,9 @@ def _attend_group(queries: Tensor, cache: Tensor, group: Group, scoring: Scoring
         mixed = _attend_scattered(q, cache, group, scoring)
     else:
         k, v = _keys_and_values(cache, group, q.dtype)
-        if scoring.softcap or scoring.slopes is not None or scoring.distance_bias is not None:
+        if scoring.softcap or any(
+            t is not None for t in (scoring.slopes, scoring.distance_bias, scoring.sinks)
+        ):
             mixed = (_weights(q, k, group, scoring) @ v.float()).to(q.dtype)
         else:
             mixed = dot_product_attention(q, k, v, group.mask(scoring.window, q.dtype), scoring.scale)
@@ -175,4 +177,7 @@ def _weights(q: Tensor, k: Tensor, group: Group, scoring: Scoring) -> Tensor:
         )
     if (mask := group.mask(scoring.window, torch.float32)) is not None:
         scores += mask
-    return scores.softmax(-1)
+    if scoring.sinks is None:
+        return scores.softmax(-1)
+    total = torch.logaddexp(by_head.logsumexp(-1, keepdim=True), scoring.sinks[:, None, None])
+    return by_head.sub_(total).exp_().view_as(scores)

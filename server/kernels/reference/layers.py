@@ -7,15 +7,34 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..interface import POSITIONS, ROWS, SLOTS, TOKENS, Activation, Experts, Norm, Picks, Routing, RowState
+from ..interface import (
+    POSITIONS,
+    ROWS,
+    SLOTS,
+    SWIGLU_ALPHA,
+    SWIGLU_LIMIT,
+    TOKENS,
+    Activation,
+    Experts,
+    Norm,
+    Picks,
+    RowState,
+)
 from ..quantized import Matrix
 from .gemm import Packed, product
+
+
+def _clamped_gate(x: Tensor) -> Tensor:
+    x = x.clamp(max=SWIGLU_LIMIT)
+    return x * (SWIGLU_ALPHA * x).sigmoid()
+
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
     "relu": F.relu,
+    "clamped_swiglu": _clamped_gate,
 }
 
 
@@ -77,22 +96,13 @@ def finish(
     if not gated:
         return _ACTIVATIONS[activation](y)
     gate, up = y.chunk(2, dim=-1)
+    if activation == "clamped_swiglu":
+        up = up.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT) + 1
     return _ACTIVATIONS[activation](gate).mul_(up)
 
 
 def sigmoid_gate(x: Tensor, gates: Tensor) -> Tensor:
     return x.mul_(gates.float().sigmoid())
-
-
-def route(logits: Tensor, routing: Routing) -> Picks:
-    ranked = logits[:, : routing.experts].float().softmax(-1).sort(dim=-1, descending=True, stable=True)
-    weights, ids = ranked.values[:, : routing.top_k], ranked.indices[:, : routing.top_k]
-    if routing.renormalize:
-        weights = weights / weights.sum(-1, keepdim=True)
-    if routing.shared:
-        ids = F.pad(ids, (0, 1), value=routing.experts)
-        weights = torch.cat((weights, logits[:, routing.experts, None].float().sigmoid()), dim=1)
-    return Picks(ids.int(), weights)
 
 
 def mix_experts(
@@ -101,6 +111,11 @@ def mix_experts(
     mixed = residual.to(torch.float32, copy=True)
     for expert in picks.ids.flatten().unique().tolist():
         tokens, rank = torch.where(picks.ids == expert)
-        inner = linear(x[tokens], experts.gate_up[expert], activation=experts.activation, gated=True)
-        mixed.index_add_(0, tokens, linear(inner, experts.down[expert]) * picks.weights[tokens, rank, None])
+        up_bias, down_bias = (
+            b if b is None else b[expert] for b in (experts.gate_up_bias, experts.down_bias)
+        )
+        inner = linear(x[tokens], experts.gate_up[expert], up_bias, activation=experts.activation, gated=True)
+        mixed.index_add_(
+            0, tokens, linear(inner, experts.down[expert], down_bias) * picks.weights[tokens, rank, None]
+        )
     return residual.copy_(mixed)

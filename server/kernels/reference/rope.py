@@ -13,7 +13,7 @@ def rotate_and_store(
     positions: Tensor,
     slots: Tensor,
     rotary: Tensor | None = None,
-    head_norms: tuple[Norm, Norm] | None = None,
+    head_norms: tuple[Norm, ...] | None = None,
     cache_scales: Tensor | None = None,
 ) -> Tensor:
     _, _, kv_heads, size = cache.shape
@@ -24,7 +24,7 @@ def rotate_and_store(
         (2, tokens, kv_heads, size), (kv_heads * size, width, size, 1), qkv.storage_offset() + heads * size
     )
     if head_norms is not None:
-        for part, head_norm in zip((queries, stored[0]), head_norms, strict=True):
+        for part, head_norm in zip((queries, *stored), head_norms, strict=False):
             part.copy_(normalize(part, head_norm))
     if rotary is not None:
         pairs = rotary.shape[1] // 2

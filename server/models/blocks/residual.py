@@ -11,6 +11,8 @@ from ..interface import Batch
 from ..linear import Writer
 from ..weights import Weights
 
+Step = Callable[[Tensor, Batch], Tensor]  # from the residual stream to the same, changed in place
+
 
 class Block(Protocol):
     def read(self, x: Tensor, batch: Batch) -> Tensor:
@@ -27,7 +29,9 @@ class Residual:
 
     @classmethod
     def of(cls, block: Block, weights: Weights, post_norm: Norm | None) -> "Residual":
-        write, kernels = weights.all_reduced(block.write), weights.kernels
+        """A block that is a `Residual` already has summed its result over the ranks."""
+        write = block.write if isinstance(block, Residual) else weights.all_reduced(block.write)
+        kernels = weights.kernels
         if post_norm is None:
             return cls(block.read, write)
         return cls(block.read, lambda x, residual=None: kernels.norm(write(x), post_norm, residual))

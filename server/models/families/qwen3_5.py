@@ -55,8 +55,8 @@ def parts(config: Any) -> dict[str, str | Stored]:
         "qkv": Stored(llama.QKV.modules, convert=gates_last),
         "delta_in": Stored(tuple(f"{DELTA}.in_proj_{name}" for name in ("qkv", "z", "b", "a"))),
         "delta_convolution": f"{DELTA}.conv1d",
-        "delta_log_rates": Stored((), otherwise=(f"{DELTA}.A_log",)),
-        "delta_step_bias": Stored((), otherwise=(f"{DELTA}.dt_bias",)),
+        "delta_log_rates": Stored.bare(f"{DELTA}.A_log"),
+        "delta_step_bias": Stored.bare(f"{DELTA}.dt_bias"),
         "delta_gain": f"{DELTA}.norm",
         "delta_out": f"{DELTA}.out_proj",
     }

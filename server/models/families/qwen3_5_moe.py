@@ -26,7 +26,7 @@ def mixture(config: Any, renormalize: bool) -> Mixture:
 
 def expert_parts(config: Any) -> dict[str, str | Stored]:
     """The shared expert follows the others, and its gate follows the router."""
-    routed = qwen3_moe.expert_parts(config)
+    routed = qwen3_moe.expert_parts(config.num_experts)
     return {
         "router": routed["router"].then(f"{_SHARED}_gate"),
         "experts_up": routed["experts_up"].then(f"{_SHARED}.gate_proj", f"{_SHARED}.up_proj"),

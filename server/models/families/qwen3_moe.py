@@ -25,7 +25,7 @@ def spec(config: Any) -> DecoderSpec:
 
 
 def tensor_names(config: Any) -> TensorNames:
-    return TensorNames({**llama.PARTS, **qwen3.HEAD_NORMS, **expert_parts(config)}, llama.PREFIX)
+    return TensorNames({**llama.PARTS, **qwen3.HEAD_NORMS, **expert_parts(config.num_experts)}, llama.PREFIX)
 
 
 def has_experts(config: Any) -> list[bool]:
@@ -37,15 +37,15 @@ def has_experts(config: Any) -> list[bool]:
     ]
 
 
-def expert_parts(config: Any) -> dict[str, Stored]:
-    experts = [f"layers.{{}}.mlp.experts.{i}" for i in range(config.num_experts)]
+def expert_parts(count: int, experts: str = "layers.{}.mlp.experts") -> dict[str, Stored]:
+    """The experts are stored one by one, or stacked."""
     return {
         "router": Stored(("layers.{}.mlp.gate",)),
         "experts_up": Stored(
-            tuple(f"{expert}.{half}" for expert in experts for half in ("gate_proj", "up_proj")),
-            otherwise=("layers.{}.mlp.experts.gate_up_proj",),
+            tuple(f"{experts}.{i}.{half}" for i in range(count) for half in ("gate_proj", "up_proj")),
+            otherwise=(f"{experts}.gate_up_proj",),
         ),
         "experts_down": Stored(
-            tuple(f"{expert}.down_proj" for expert in experts), otherwise=("layers.{}.mlp.experts.down_proj",)
+            tuple(f"{experts}.{i}.down_proj" for i in range(count)), otherwise=(f"{experts}.down_proj",)
         ),
     }
