@@ -1,6 +1,7 @@
 """Measures the figures of docs/performance.md: `make bench [ARGS="--tokenizer NAME SERVER ..."]`.
 
-Each server is a real `slotline serve` with random weights, on a loopback port.
+Each server is a real `slotline serve` with random weights, on a loopback port. For a shape with experts,
+experts.py tells how many of them a step reads.
 """
 
 import argparse
@@ -63,6 +64,11 @@ SERVERS = {
     "qwen3-30b-a3b": ["single"],
     "qwen3.5-9b": ["single", "few", "steady", "agent"],
     "qwen3.5-35b-a3b": ["single"],
+    "gpt-oss-20b": ["single", "few", "steady"],
+    "gpt-oss-120b": ["single"],
+    "gemma-4-26b-a4b": ["single"],
+    "gemma-4-31b": ["single"],
+    "glm-4.7-flash": ["single"],
 }
 # The servers with more than default flags. Like "traced" and "text", they have the base shape.
 FLAGS = {
