@@ -1,18 +1,25 @@
 """Who may call, and who is calling: the TLS files, keys and origins, which both transports share."""
 
+import asyncio
 import codecs
 import hashlib
 import json
+import logging
 import re
 import ssl
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from .errors import CallError, Code, StartupError, quote
 
+log = logging.getLogger(__name__)
+
+_REREAD_SECONDS = 1.0
 _NAME_BYTES = 1024  # of a caller that a header names
-_KEY_LINE = re.compile(rb"(?!name=)(?P<key>[!-~]+)(?:[ \t]+name=(?P<name>[!-~]+))?")
+_KEY = re.compile(r"(?!(name|max-priority|max-running)=)[!-~]+")
+_KEY_OPTION = re.compile(r"name=[!-~]+|max-priority=[+-]?[0-9]{1,10}|max-running=0*[1-9][0-9]{0,9}")
+_LEAST_PRIORITY = -(2**31)
 _ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://([a-z0-9_.-]+|\[[0-9a-f:.]+\])(:[0-9]+)?")
 
 
@@ -50,10 +57,17 @@ class Caller:
 
     # What tells it from all others: its kind, and what is known of it. It may come from a key: never show it.
     identity: str = field(repr=False)
+    name: str = field(default="", compare=False)  # what telemetry shows; empty if it has none
+    # The limits of the key that it came with.
+    max_priority: int | None = field(default=None, compare=False)
+    max_running: int | None = field(default=None, compare=False)
 
     @classmethod
     def named(cls, name: str) -> "Caller":
-        return cls(f"name {name}")
+        return cls(f"name {name}", name)
+
+    def allowed_priority(self, asked: int) -> int:
+        return asked if self.max_priority is None else min(asked, self.max_priority)
 
     def scope(self, salt: str) -> str:
         """The key under which its work is cached. No other caller or salt gives the same one."""
@@ -75,8 +89,11 @@ class Security:
         self.tls = tls
         self.origins = frozenset(origins)
         self._caller_header = caller_header
+        self.replace_keys(keys or {})
+
+    def replace_keys(self, keys: Mapping[str, Caller]) -> None:
         # By digest, so that the time that a look-up takes says nothing of any key.
-        self._keys = {_digest(key): caller for key, caller in (keys or {}).items()}
+        self._keys = {_digest(key): caller for key, caller in keys.items()}
 
     def identify(self, headers: Sequence[tuple[str, str]]) -> Caller:
         """Takes a call's headers, with their names in lower case. Raises if they show no known caller."""
@@ -106,6 +123,41 @@ class Security:
             raise CallError(Code.PERMISSION_DENIED, message)
 
 
+class KeyFile:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._is_regular = path.is_file()  # A pipe can be read only once.
+        self._data = _read("--api-key-file", path)
+        self.first_keys = _parse_keys(self._data, path)
+
+    async def follow(self, take: Callable[[dict[str, Caller]], None]) -> None:
+        """Passes on each change, until it is cancelled.
+
+        It compares contents, as a mounted secret is swapped by a link, and waits until two readings agree, as
+        an editor may be halfway through writing.
+        """
+        before = taken = (self._data, "")
+        while self._is_regular:
+            await asyncio.sleep(_REREAD_SECONDS)
+            now = await asyncio.to_thread(self._reread)
+            if now == before != taken:
+                data, problem = taken = now
+                try:
+                    if problem:
+                        raise StartupError(problem)
+                    take(keys := _parse_keys(data, self._path))
+                    log.info("--api-key-file %s has changed. Keys in use: %d", self._path, len(keys))
+                except StartupError as error:
+                    log.error("%s The old keys stay in use.", error)
+            before = now
+
+    def _reread(self) -> tuple[bytes, str]:
+        try:
+            return _read("--api-key-file", self._path), ""
+        except StartupError as error:
+            return b"", str(error)
+
+
 def _only(name: str, headers: Iterable[tuple[str, str]]) -> str:
     """Empty if the header is repeated, as when a proxy adds its value to one that the client forged."""
     values = [value for header, value in headers if header == name]
@@ -121,22 +173,30 @@ def read_origin(text: str) -> str:
     return origin.removesuffix({"http": ":80", "https": ":443"}.get(scheme, ""))
 
 
-def read_keys(file: Path) -> dict[str, Caller]:
-    """A line is `KEY [name=NAME]`, blank, or a comment. No message quotes one."""
+def _parse_keys(data: bytes, file: Path) -> dict[str, Caller]:
+    """A line is a key with its options, blank, or a comment. No message quotes one."""
     keys: dict[str, Caller] = {}
-    for number, line in enumerate(_read("--api-key-file", file).splitlines(), start=1):
+    for number, line in enumerate(data.splitlines(), start=1):
         line = line.strip()
         if not line or line.startswith(b"#"):
             continue
-        if not (entry := _KEY_LINE.fullmatch(line)):
+        key, *words = re.split(r"[ \t]+", line.decode("ascii", errors="replace"))
+        options = dict(word.split("=", 1) for word in words if _KEY_OPTION.fullmatch(word))
+        if not _KEY.fullmatch(key) or len(options) < len(words):
             raise StartupError(
-                f"Line {number} of --api-key-file {file} is not KEY or KEY name=NAME. Save the file as "
-                "UTF-8, with each key and name in printable ASCII with no spaces."
+                f"Line {number} of --api-key-file {file} is not KEY [name=NAME] [max-priority=N] "
+                "[max-running=N], with each option once and max-running at least 1. Save the file as UTF-8, "
+                "with each key and name in printable ASCII with no spaces."
             )
-        key, name = entry["key"].decode(), entry["name"]
-        caller = Caller.named(name.decode()) if name else Caller(f"key {_digest(key)}")
-        if keys.setdefault(key, caller) != caller:
-            raise StartupError(f"Line {number} of --api-key-file {file} repeats a key under another name.")
+        caller = Caller.named(options["name"]) if "name" in options else Caller(f"key {_digest(key)}")
+        if "max-priority" in options:
+            caller = replace(caller, max_priority=max(int(options["max-priority"]), _LEAST_PRIORITY))
+        if "max-running" in options:
+            caller = replace(caller, max_running=int(options["max-running"]))
+        if vars(keys.setdefault(key, caller)) != vars(caller):
+            raise StartupError(
+                f"Line {number} of --api-key-file {file} repeats a key under another name, or other limits."
+            )
     if not keys:
         raise StartupError(f"--api-key-file {file} holds no key, so nobody could call. Add one.")
     return keys

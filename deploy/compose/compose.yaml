@@ -10,6 +10,7 @@ services:
     environment:
       SLOTLINE_MODEL: ${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
       SLOTLINE_KV_SLOTS: "16384" # or each replica would size its pool as if it were alone
+      SLOTLINE_CALLER_HEADER: x-caller # Envoy sets it.
       OMP_WAIT_POLICY: PASSIVE # The replicas share the cores.
       OTEL_EXPORTER_OTLP_ENDPOINT: http://collector:4317
     volumes:

@@ -11,6 +11,12 @@ static_resources:
                 stat_prefix: grpc
                 stream_idle_timeout: 3600s # A unary call is silent until it ends.
                 route_config:
+                  # Names the caller for --caller-header, whatever the client sent. Here that is its address.
+                  # With mutual TLS, as in a mesh, use its certificate's identity: %DOWNSTREAM_PEER_URI_SAN%.
+                  request_headers_to_add:
+                    - header: { key: x-caller, value: "%DOWNSTREAM_DIRECT_REMOTE_ADDRESS_WITHOUT_PORT%" }
+                      append_action: OVERWRITE_IF_EXISTS_OR_ADD
+                      keep_empty_value: true # Otherwise an empty identity would leave the client's own value.
                   virtual_hosts:
                     - name: slotline
                       domains: ["*"]

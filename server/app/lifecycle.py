@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from ..errors import CallError, StartupError
 from ..generation.generator import Generator, State
 from ..rpc.listener import Listener
-from ..security import Security, read_keys
+from ..security import KeyFile, Security
 from .failures import explained
 from .loading import load
 from .settings import Settings
@@ -37,6 +37,7 @@ class Server:
         self._ranks: Ranks | None = None
         self._closers: list[Callable[[], Awaitable[None]]] = []  # of the listeners that have started
         self._watching: asyncio.Task[None] | None = None
+        self._following_keys: asyncio.Task[None] | None = None
         self._stopping = asyncio.Event()
         self._hurrying = asyncio.Event()
         self.generator.watchers.append(self._on_state)
@@ -59,8 +60,9 @@ class Server:
                 await self._stopping.wait()
             await self._drain()
         finally:
-            if self._watching is not None:
-                self._watching.cancel()
+            for task in (self._watching, self._following_keys):
+                if task is not None:
+                    task.cancel()
             self.generator.end_calls()
             await asyncio.gather(*(close() for close in self._closers))
             await self.generator.telemetry.stop()
@@ -74,8 +76,11 @@ class Server:
         settings, generator = self.settings, self.generator
         if settings.tls is not None:
             settings.tls.context()  # to check its files
-        keys = read_keys(settings.api_key_file) if settings.api_key_file else None
+        key_file = KeyFile(settings.api_key_file) if settings.api_key_file else None
+        keys = key_file.first_keys if key_file else None
         security = Security(settings.tls, keys, settings.caller_header, settings.cors_origins)
+        if key_file is not None:
+            self._following_keys = asyncio.create_task(key_file.follow(security.replace_keys))
         scheme = settings.http and ("https" if settings.tls else "http")
         await generator.telemetry.start(generator.levels, scheme, settings.log_format)
         if settings.http is not None:

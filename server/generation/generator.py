@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from .. import limits
 from ..engine.request import Load, Outcome, Report, Request
-from ..errors import CallError, Code, quote
+from ..errors import CallError, Code, overloaded, quote
 from ..security import SERVER, Caller
 from ..telemetry.record import Levels, Record
 from ..telemetry.telemetry import Telemetry
@@ -84,6 +84,10 @@ class Generator:
         freed_slots = await asyncio.shield(call.ended)
         return freed_slots if first and call.reason is FinishReason.ABORTED else None
 
+    def live_calls(self, caller: Caller) -> list[Call]:
+        """The oldest first."""
+        return [call for (whose, _), call in self._by_id.items() if whose == caller and not call.ended.done()]
+
     def loaded_model(self) -> ServedModel:
         if self.model is None:
             raise self._unavailable()
@@ -110,7 +114,9 @@ class Generator:
                 if (caller, request_id) in self._by_id:
                     message = f"{quote(request_id)} is live: choose another, or wait for its call to end"
                     raise CallError(Code.ALREADY_EXISTS, message, "request_id")
-                call = Call(caller, request_id, hold, self._pacer if stream else None, self._engine.abort)
+                query.priority = caller.allowed_priority(query.priority)
+                pacer = self._pacer if stream else None
+                call = Call(caller, request_id, hold, pacer, self._engine.abort)
                 self._by_id[caller, request_id] = call
                 calls[call] = query
                 self._pacer.arrivals += 1
@@ -128,7 +134,8 @@ class Generator:
     async def _submit(self, caller: Caller, calls: dict[Call, Query], hold: Hold, model: ServedModel) -> None:
         """Returns early if every call ends while they are being prepared."""
         queries = list(calls.values())
-        self._backlog.hold(dict(zip(calls, guess_tokens(queries, model.info.context_length), strict=True)))
+        priority, guesses = queries[0].priority, guess_tokens(queries, model.info.context_length)
+        self._queue(dict(zip(calls, guesses, strict=True)), caller, priority)
         pending = validation.prepare(caller, queries, model)
         try:
             if not pending.done():
@@ -140,7 +147,8 @@ class Generator:
         finally:
             pending.cancel()
 
-        self._backlog.hold({call: len(r.prompt) for call, r in requests.items() if not call.ended.done()})
+        sizes = {call: len(r.prompt) for call, r in requests.items() if not call.ended.done()}
+        self._queue(sizes, caller, priority)
         hold.count_prompt(sum({id(r.prompt): len(r.prompt) for r in requests.values()}.values()))
         for index, (call, request) in enumerate(requests.items()):
             if index:
@@ -149,6 +157,17 @@ class Generator:
                 call.begin(calls[call], request, model)
                 self._by_request[request] = call
                 self._engine.submit(request)
+
+    def _queue(self, tokens: dict[Call, int], caller: Caller, priority: int) -> None:
+        for call in self._backlog.hold(tokens, caller, priority):
+            problem = "the queue is full, and a higher priority or a caller with less of it took this place"
+            self._end(call, overloaded(problem))
+
+    def _end(self, call: Call, error: CallError) -> None:
+        if not call.ended.done():
+            call.fail(error)
+            if call.request is not None:
+                self._engine.abort(call.request)
 
     def _release_id(self, call: Call) -> None:
         if self._by_id.get((call.caller, call.id)) is call:  # A newer call may have the id by now.
@@ -228,10 +247,7 @@ class Generator:
     def end_calls(self) -> None:
         """Ends every live call at once, with UNAVAILABLE."""
         for call in {*self._by_id.values(), *self._by_request.values()}:
-            if not call.ended.done():
-                call.fail(self._unavailable())
-                if call.request is not None:
-                    self._engine.abort(call.request)
+            self._end(call, self._unavailable())
 
     def _enter(self, state: State, detail: str) -> None:
         self.state, self.detail = state, detail

@@ -16,7 +16,7 @@ from . import statuses
 from .api import Api
 from .chat import ChatCompletion
 from .completions import TextCompletion
-from .exchange import Endpoint
+from .exchange import Endpoint, peer_of
 from .lightllm import Generate, GenerateStream
 from .messages.request import CountTokens, CreateMessage
 from .origins import OriginGuard
@@ -55,9 +55,9 @@ def _add_models(app: FastAPI, generator: Generator, security: Security) -> None:
     started = int(time.time())
 
     def answer(request: Request, route: str, name: str | None) -> Response:
-        with generator.telemetry.observe(f"GET {route}", request.headers) as record:
+        with generator.telemetry.observe(f"GET {route}", request.headers, peer_of(request.scope)) as record:
             try:
-                security.identify(request.headers.items())
+                record.caller = security.identify(request.headers.items()).name
                 model = generator.loaded_model()
                 model.check_name(name or "")
                 card: dict[str, Any] = {"object": "model", "created": started, "owned_by": "slotline"}
@@ -102,7 +102,8 @@ async def _no_route(telemetry: Telemetry, request: Request, error: HTTPException
     message = f"there is no route {quote(request.method + ' ' + request.scope['path'])}"
     response = statuses.refusal(statuses.RouteError(error.status_code, Code.NOT_FOUND, message))
     response.headers.update(error.headers or {})
-    with telemetry.observe(f"{request.method} *", request.headers) as record:  # The path is the caller's.
+    name = f"{request.method} *"  # The path is the caller's.
+    with telemetry.observe(name, request.headers, peer_of(request.scope)) as record:
         record.fail(Code.NOT_FOUND.name)
         record.http_status = error.status_code
     return response

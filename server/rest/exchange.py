@@ -38,16 +38,20 @@ class Endpoint:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, hold = Request(scope, receive), Hold(self._generator.ledger)
         reply = Reply(send, hold)
-        with self._generator.telemetry.observe(self._name, request.headers) as record:
+        with self._generator.telemetry.observe(self._name, request.headers, peer_of(scope)) as record:
             record.generates = self._api.generates
             places: Mapping[str, str] = {}
             try:
+                _name_request(record, reply, limits.choose_request_id(""))  # A refusal has an id too.
                 caller = self._security.identify(request.headers.items())
+                record.caller = caller.name
+                if chosen := request.headers.get(ID_HEADER):
+                    _name_request(record, reply, limits.choose_request_id(chosen))
                 async with hold:
                     body = await bodies.read(request, self._api, hold)
                     places = body.places
                     hold.begin_answer()
-                    answer = self._answer(caller, body, request.headers, reply, hold, record)
+                    answer = self._answer(caller, body, reply, hold, record)
                     await _while_connected(answer, body.ping, request, reply)
             except ClientDisconnect as gone:
                 forget_frames(gone)
@@ -64,11 +68,8 @@ class Endpoint:
                 await self._refuse(server_fault(), places, reply, record)
             record.http_status = reply.status
 
-    async def _answer(
-        self, caller: Caller, body: Api, headers: Mapping[str, str], reply: Reply, hold: Hold, record: Record
-    ) -> None:
-        record.request_id = request_id = limits.choose_request_id(headers.get(ID_HEADER, ""))
-        model = self._generator.loaded_model()
+    async def _answer(self, caller: Caller, body: Api, reply: Reply, hold: Hold, record: Record) -> None:
+        model, request_id = self._generator.loaded_model(), record.request_id
         queries = _identified(body.queries(model), request_id)
         # Every call is accepted before a byte is sent. Leaving the block frees the slots of them all.
         generating = (
@@ -77,7 +78,6 @@ class Endpoint:
             else nullcontext([])
         )
         async with generating as calls:
-            reply.headers = {ID_HEADER: request_id, "x-request-id": request_id}
             await body.answer(calls, model, request_id, reply)
 
     async def _refuse(
@@ -91,6 +91,17 @@ class Endpoint:
         else:
             await self._api.interrupt(content, reply)
             await reply.close_stream()
+
+
+def peer_of(scope: Scope) -> str:
+    """Empty on a Unix socket."""
+    host, port = scope.get("client") or ("", 0)
+    return host and (f"[{host}]:{port}" if ":" in host else f"{host}:{port}")
+
+
+def _name_request(record: Record, reply: Reply, request_id: str) -> None:
+    record.request_id = request_id
+    reply.headers = {ID_HEADER: request_id, "x-request-id": request_id}
 
 
 def _identified(queries: Sequence[Query], request_id: str) -> list[Query]:

@@ -10,6 +10,7 @@ from ..generation.query import ID_HEADER
 from ..security import Security
 from ..telemetry.telemetry import Telemetry
 from . import statuses
+from .exchange import peer_of
 
 
 class OriginGuard:
@@ -34,7 +35,7 @@ class OriginGuard:
         try:
             self._security.check_origin(headers.get("origin"))
         except CallError as error:
-            with self._telemetry.observe(f"{scope['method']} *", headers) as record:
+            with self._telemetry.observe(f"{scope['method']} *", headers, peer_of(scope)) as record:
                 app = refusal = statuses.refusal(error)
                 record.fail(error.code.name)
                 record.http_status = refusal.status_code

@@ -7,9 +7,11 @@ read and parse the request before the key is checked, and send the response afte
 
 import asyncio
 import logging
+import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
+from urllib.parse import unquote
 
 import grpc
 from google.protobuf import message_factory
@@ -20,6 +22,7 @@ from .. import limits
 from ..errors import CallError, Code, forget_frames, server_fault
 from ..generation.generator import Generator
 from ..generation.ledger import Hold
+from ..generation.query import ID_HEADER
 from ..security import Caller, Security
 from ..telemetry.record import Record
 from . import load_reports, parsing, statuses
@@ -27,8 +30,9 @@ from .statuses import Context
 
 log = logging.getLogger(__name__)
 
-# A caller hangs up at its own deadline, and the server's copy of that deadline is a little later.
-_DEADLINE_SLACK_SECONDS = 0.05
+# A caller hangs up at its own deadline, and the server's copy of that deadline is later: by the time in
+# transit, and by a share of the timeout, which grpc rounds up by 1%, or to one that it sent before, by 3%.
+_DEADLINE_SLACK_SECONDS, _DEADLINE_SLACK_SHARE = 0.05, 0.04
 _REPLICA_FAULTS = ("RESOURCE_EXHAUSTED", "UNAVAILABLE", "INTERNAL")
 # grpc does not say how much of a request has come. One that takes this long counts as the largest.
 _LATE_SECONDS = 5
@@ -82,7 +86,7 @@ class Middleware:
         return grpc.method_handlers_generic_handler(service.full_name, methods)
 
     async def refuse_unknown(self, _: object, context: Context) -> None:
-        with self._telemetry.observe("_OTHER", dict(_text_metadata(context))) as record:
+        with self._telemetry.observe("_OTHER", dict(_text_metadata(context)), _peer(context)) as record:
             record.fail("UNIMPLEMENTED")
         await context.abort(grpc.StatusCode.UNIMPLEMENTED, "there is no such method")
 
@@ -92,23 +96,24 @@ class Middleware:
         """grpc keeps this frame until a collection, so only `_handle` may hold the request."""
         pairs = _text_metadata(context)
         headers, error = dict(pairs), None
-        with self._telemetry.observe(method, headers) as record:
+        with self._telemetry.observe(method, headers, _peer(context)) as record:
             exchange = Exchange(context, headers, Hold(self._ledger), record)
             try:
                 self._security.check_origin(headers.get("origin"))  # A gRPC-Web proxy passes it on.
                 exchange.caller = self._security.identify(pairs)
+                record.caller = exchange.caller.name
                 async with exchange.hold:
                     await _handle(kind, handler, exchange, context)
             except CallError as refusal:
                 forget_frames(error := refusal)
             except asyncio.CancelledError:
-                record.fail(_why_gone(context))
+                record.fail(_why_gone(context, record))
                 raise
             except grpc.aio.InternalError:  # a write that lost the race with the cancellation
-                record.fail(_why_gone(context))
+                record.fail(_why_gone(context, record))
                 raise asyncio.CancelledError from None
             except EOFError:  # It was cancelled, by its caller or for its size, or else it sent nothing.
-                record.fail(_why_gone(context))
+                record.fail(_why_gone(context, record))
                 context.set_code(grpc.StatusCode.INVALID_ARGUMENT)
                 context.set_details("the call has no request")
             except Exception:
@@ -122,6 +127,8 @@ class Middleware:
             report = self._load_reports.after_call(failed=record.code in _REPLICA_FAULTS)
             trailers.append((load_reports.TRAILER, report))
         if error is not None:
+            if record.request_id and exchange.headers_sent is None:
+                trailers.append((ID_HEADER, record.request_id))
             with self._ledger.stranded(exchange.hold.sending):  # The status can only follow that message.
                 if exchange.headers_sent is not None:
                     await exchange.headers_sent
@@ -164,6 +171,11 @@ def _text_metadata(context: Context) -> list[tuple[str, str]]:
     return [(key, value) for key, value in context.invocation_metadata() or () if isinstance(value, str)]
 
 
-def _why_gone(context: Context) -> str:
+def _peer(context: Context) -> str:
+    return unquote(context.peer()).removeprefix("ipv4:").removeprefix("ipv6:")
+
+
+def _why_gone(context: Context, record: Record) -> str:
     left = context.time_remaining()
-    return "DEADLINE_EXCEEDED" if left is not None and left < _DEADLINE_SLACK_SECONDS else "CANCELLED"
+    slack = _DEADLINE_SLACK_SECONDS + _DEADLINE_SLACK_SHARE * (time.monotonic() - record.started)
+    return "DEADLINE_EXCEEDED" if left is not None and left < slack else "CANCELLED"

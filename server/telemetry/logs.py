@@ -99,6 +99,12 @@ def log_call(record: Record) -> None:
         fields["http_status"] = record.http_status
     if record.bad_field:
         fields["field"] = record.bad_field[:100]
+    if record.caller:
+        fields["caller"] = record.caller
+    if record.peer:
+        fields["peer"] = record.peer
+    if record.proxy_id:
+        fields["x_request_id"] = record.proxy_id
     if record.trace_id:
         fields["trace_id"] = f"{record.trace_id:032x}"
     if record.request_id:
@@ -110,8 +116,7 @@ def log_call(record: Record) -> None:
 
 def _details(record: Record, generation: Generation) -> dict[str, object]:
     details: dict[str, object] = {"request_id": generation.request_id}
-    if generation.admitted is not None:
-        details["queued_ms"] = _milliseconds(generation.admitted)
+    details["queued_ms"] = _milliseconds(generation.queued)
     if generation.first_token is not None:
         details["first_token_ms"] = _milliseconds(generation.first_token)
     return details | {

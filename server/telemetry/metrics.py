@@ -22,6 +22,8 @@ _WAIT_BUCKETS = (
     *(0.001, 0.0025, 0.005, 0.0075, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75),
     *(1, 2.5, 5, 7.5, 10, 20, 40, 80, 160, 320),
 )
+_MOST_CALLERS = 256  # A header may hold any name. Those that come later are counted together.
+_OTHER_CALLERS = "_OTHER"
 _TOTALS = {
     "slotline.prompt_tokens": "Prompt tokens of the requests that ran.",
     "slotline.cached_prompt_tokens": "Prompt tokens that came from the prefix cache.",
@@ -39,8 +41,8 @@ class Metrics:
         self._model = model
         self._levels = levels
         self._registry = CollectorRegistry()
-        self._totals = dict.fromkeys(_TOTALS, 0)
-        self._outcomes: Counter[str] = Counter()
+        self._totals = {"": dict.fromkeys(_TOTALS, 0)}  # by caller
+        self._outcomes: Counter[tuple[str, str]] = Counter()  # by caller and outcome
         readers: list[MetricReader] = []
         if prometheus:
             readers.append(PrometheusMetricReader(scope_info_enabled=False, registry=self._registry))
@@ -57,9 +59,9 @@ class Metrics:
         duration = self._http_duration if record.is_http else self._rpc_duration
         duration.record(record.seconds, record.protocol_attributes())
         for generation in record.generations:
-            self._add_generation(generation, record.outcome(generation))
+            self._add_generation(generation, self._label(record.caller), record.outcome(generation))
         if record.generates and not record.generations:
-            self._outcomes[record.code.lower()] += 1
+            self._outcomes[self._label(record.caller), record.code.lower()] += 1
 
     def add_abort(self, seconds: float) -> None:
         self._abort_duration.record(seconds)
@@ -71,15 +73,22 @@ class Metrics:
         """Exports once more, which blocks for as long as the collector does."""
         self._provider.shutdown()
 
-    def _add_generation(self, generation: Generation, outcome: str) -> None:
-        self._outcomes[outcome] += 1
+    def _label(self, caller: str) -> str:
+        if caller not in self._totals:
+            caller = caller if len(self._totals) <= _MOST_CALLERS else _OTHER_CALLERS
+            self._totals.setdefault(caller, dict.fromkeys(_TOTALS, 0))
+        return caller
+
+    def _add_generation(self, generation: Generation, caller: str, outcome: str) -> None:
+        self._outcomes[caller, outcome] += 1
+        self._queue_duration.record(generation.queued)
         attributes = gen_ai_attributes(generation.operation, self._model)
         if generation.admitted is not None:
-            self._queue_duration.record(generation.admitted)
-            self._totals["slotline.prompt_tokens"] += generation.prompt_tokens
-            self._totals["slotline.cached_prompt_tokens"] += generation.cached_prompt_tokens
-            self._totals["slotline.generated_tokens"] += generation.generated_tokens
-            self._totals["slotline.preemptions"] += len(generation.preempted)
+            totals = self._totals[caller]
+            totals["slotline.prompt_tokens"] += generation.prompt_tokens
+            totals["slotline.cached_prompt_tokens"] += generation.cached_prompt_tokens
+            totals["slotline.generated_tokens"] += generation.generated_tokens
+            totals["slotline.preemptions"] += len(generation.preempted)
         if generation.first_token is not None:
             self._first_token.record(generation.first_token, attributes)
             if generation.finish_reason and generation.generated_tokens > 1:
@@ -100,7 +109,9 @@ class Metrics:
         self._per_token = seconds(
             "gen_ai.server.time_per_output_token", "A request's mean, after its first token.", _TOKEN_BUCKETS
         )
-        self._queue_duration = seconds("slotline.queue.duration", "From arrival to the first step.")
+        self._queue_duration = seconds(
+            "slotline.queue.duration", "From arrival to the first step, or the end."
+        )
         self._abort_duration = seconds(
             "slotline.abort.duration", "From an abort or a cancellation to free slots.", _TOKEN_BUCKETS
         )
@@ -116,9 +127,12 @@ class Metrics:
             )
 
         def total(name: str, description: str) -> None:
-            self._meter.create_observable_counter(
-                name, [lambda _: [Observation(self._totals[name])]], description=description
-            )
+            def read(_: CallbackOptions) -> Iterable[Observation]:
+                return [
+                    Observation(sums[name], _whose(caller)) for caller, sums in dict(self._totals).items()
+                ]
+
+            self._meter.create_observable_counter(name, [read], description=description)
 
         gauge("slotline.requests.running", "Requests that hold slots.", lambda now: now.running)
         gauge("slotline.requests.waiting", "Requests that wait for slots.", lambda now: now.waiting)
@@ -149,7 +163,12 @@ class Metrics:
         yield Observation(now.free_slots - now.cached_slots, {"state": "empty"})
 
     def _read_outcomes(self, _: CallbackOptions) -> Iterable[Observation]:
-        return [Observation(count, {"outcome": name}) for name, count in dict(self._outcomes).items()]
+        counts = dict(self._outcomes).items()
+        return [Observation(count, {"outcome": name} | _whose(caller)) for (caller, name), count in counts]
+
+
+def _whose(caller: str) -> dict[str, str]:
+    return {"caller": caller} if caller else {}
 
 
 def _exporter(protocol: str) -> MetricExporter:

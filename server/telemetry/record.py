@@ -28,6 +28,11 @@ class Generation(NamedTuple):
     max_new_tokens: int | None
     temperature: float | None
 
+    @property
+    def queued(self) -> float:
+        """One that never started waited until its end."""
+        return self.total if self.admitted is None else self.admitted
+
 
 @dataclass(slots=True)
 class Record:
@@ -37,6 +42,9 @@ class Record:
     code: str = "OK"  # as gRPC names it
     bad_field: str = ""
     request_id: str = ""  # the one that it named or was given, even if it was then refused
+    caller: str = ""  # its name, if it has one
+    peer: str = ""  # the address that it came from
+    proxy_id: str = ""  # its x-request-id header
     http_status: int | None = None
     scheme: str = "http"  # of an HTTP call's URL
     trace_id: int = 0  # 0: it is in no trace

@@ -49,6 +49,8 @@ class Spans:
         )
         if record.request_id:
             span.set_attribute("slotline.request_id", record.request_id)
+        if record.caller:
+            span.set_attribute("caller", record.caller)
         if record.generations:
             span.set_attributes(self._gen_ai_attributes(record))
         for generation in record.generations:

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from .metrics import Metrics
 
 _BATCH_SECONDS = 0.1  # The SDK records calls in a row twice as fast as one at a time.
+_PROXY_ID_LENGTH = 256
 _FLUSH_SECONDS = 2.0  # all that a dead collector can add to a shutdown
 
 
@@ -69,9 +70,10 @@ class Telemetry:
         await asyncio.gather(*flushes)
 
     @contextmanager
-    def observe(self, name: str, headers: Mapping[str, str]) -> Iterator[Record]:
+    def observe(self, name: str, headers: Mapping[str, str], peer: str = "") -> Iterator[Record]:
         """Wraps one call. Its transport and the generator fill in the record."""
-        record = Record(name, time.monotonic(), scheme=self._scheme)
+        record = Record(name, time.monotonic(), scheme=self._scheme, peer=peer)
+        record.proxy_id = headers.get("x-request-id", "")[:_PROXY_ID_LENGTH]
         caller = trace.get_current_span(self._extract(headers)).get_span_context()
         if caller.is_valid:
             record.trace_id = caller.trace_id

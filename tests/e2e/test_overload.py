@@ -110,7 +110,7 @@ def test_an_empty_queue_takes_any_prompt_and_refusals_keep_no_place(narrow, bloc
 def test_the_default_queue_holds_a_burst(count, tokens):
     backlog = Backlog(Settings.max_waiting)
     for stand_in in range(count):
-        backlog.hold({stand_in: tokens})
+        backlog.hold({stand_in: tokens}, "caller", priority=0)
     assert backlog.tokens == count * tokens
 
 

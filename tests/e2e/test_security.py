@@ -9,7 +9,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from slotline.client import Client
 from slotline.server.app.settings import Settings
 from slotline.server.errors import CallError, StartupError
-from slotline.server.security import Caller, Security, read_keys
+from slotline.server.security import Caller, KeyFile, Security
 from slotline.v1 import inference_pb2 as pb
 
 from tests.certificates import Authority
@@ -125,14 +125,19 @@ def test_the_forms_of_an_authorization_header():
         (b"\n# none yet\n", "holds no key"),
         ("hunter2\n".encode("utf-16"), "Line 1 .* UTF-8"),
         (b"good\nhunter2 # for the shop\n", "Line 2 .* no spaces"),
-        (b"hunter2 nme=shop\n", "Line 1 .* name=NAME"),
-        (b"hunter2 name=\n", "Line 1 .* name=NAME"),
-        (b" name=hunter2\n", "Line 1 .* name=NAME"),  # as a script writes it when the key's variable is unset
+        (b"hunter2 nme=shop\n", "Line 1 .*name=NAME"),
+        (b"hunter2 name=\n", "Line 1 .*name=NAME"),
+        (b" name=hunter2\n", "Line 1 .*name=NAME"),  # as a script writes it when the key's variable is unset
         (b"hunter2 name=shop\nhunter2\n", "Line 2 .* another name"),
+        (b"hunter2 max-running=1\nhunter2 max-running=2\n", "Line 2 .* other limits"),
+        (b"hunter2 max-running=0\n", "Line 1 .* at least 1"),
+        (b"hunter2 max-priority=high\n", "Line 1 .*max-priority=N"),
+        (b"hunter2 name=a name=b\n", "Line 1 .* each option once"),
+        (b" max-priority=0 name=hunter2\n", "Line 1 "),
     ],
 )
 def test_a_bad_key_file_is_refused_without_quoting_it(tmp_path, content, phrase):
     (tmp_path / "keys").write_bytes(content)
     with pytest.raises(StartupError, match=phrase) as caught:
-        read_keys(tmp_path / "keys")
+        KeyFile(tmp_path / "keys")
     assert "hunter2" not in str(caught.value).replace(str(tmp_path), "")

@@ -1,6 +1,7 @@
 """Two replicas behind Envoy, as deploy/compose/envoy.yaml configures it but for the addresses."""
 
 import json
+import logging
 import subprocess
 import tempfile
 from contextlib import closing
@@ -12,11 +13,29 @@ import yaml
 
 from tests.e2e.helpers import ENDLESS
 from tests.interop.programs import ROOT, find
-from tests.interop.replicas import Proxy, abort_all, outcomes, running, spread, traffic
-from tests.serving import PATIENCE, wait_until
+from tests.interop.replicas import FLAGS, Proxy, abort_all, outcomes, running, spread, traffic
+from tests.serving import PATIENCE, serve, wait_until
 from tests.telemetry.collector import Collector
 
 pytestmark = pytest.mark.interop
+
+
+def replica(folder, name):
+    services = yaml.safe_load((ROOT / "deploy/compose/compose.yaml").read_text())["services"]
+    header = services["slotline"]["environment"]["SLOTLINE_CALLER_HEADER"]
+    return serve(folder, *FLAGS, "--served-name", name, "--caller-header", header)
+
+
+@pytest.fixture
+def a(folder):
+    with replica(folder, "a") as server:
+        yield server
+
+
+@pytest.fixture
+def b(folder):
+    with replica(folder, "b") as server:
+        yield server
 
 
 @pytest.fixture
@@ -70,6 +89,15 @@ def test_a_bare_sigterm_fails_no_call(proxy, a):
         a.stop()
         a.finished.result(PATIENCE)
         wait_for_answers("b")
+
+
+def test_it_names_the_caller_whatever_the_client_claims(proxy, caplog):
+    caplog.set_level(logging.INFO, "slotline.calls")
+    for claims in ([], ["boss"], ["boss", "chief"]):
+        list(proxy.enqueue(max_new_tokens=1, metadata=[("x-caller", name) for name in claims], **ENDLESS))
+    lines = [record.fields for record in caplog.records if record.name == "slotline.calls"]
+    assert [line["caller"] for line in lines] == [lines[0]["caller"]] * 3
+    assert len({line["x_request_id"] for line in lines}) == 3
 
 
 def test_its_spans_reach_the_collector(proxy, collector):

@@ -29,7 +29,9 @@ def test_one_line_a_call_that_its_caller_cannot_forge(bare_folder, caplog):
         server.health()
     lines = [TextFormatter().format(record) for record in caplog.records if record.name == "slotline.calls"]
     start = "INFO call method=slotline.v1.InferenceService/Generate"
-    assert [re.sub(r"_ms=[\d.]+", "_ms=T", line[9:]) for line in lines] == [
+    assert [
+        re.sub(r"_ms=[\d.]+", "_ms=T", re.sub(r" peer=127\.0\.0\.1:\d+", "", line[9:])) for line in lines
+    ] == [
         rf'{start} code=OK trace_id={trace} request_id="a\" code=FORGED" total_ms=T queued_ms=T '
         "first_token_ms=T outcome=length prompt_tokens=3 cached_prompt_tokens=0 generated_tokens=2 "
         "preemptions=0",
