@@ -56,6 +56,8 @@ SERVERS = {
     "fp8": ["single", "chat", "steady"],
     "int8": ["single", "chat"],
     "fp8-cache": ["chat"],
+    "llama-3.1-8b-w4a16": ["single", "few", "steady", "chat"],
+    "qwen3-32b-fp8": ["single", "few", "steady"],
     "llama-2-7b": ["single", "chat"],
     "llama-3.2-1b": ["single", "chat", "steady"],
     "qwen2.5-7b": ["single"],

@@ -50,7 +50,7 @@ def packed(module: Codes, rows: Tensor | slice, columns: slice) -> Grouped:
         None if module.global_scale is None else module.global_scale.expand(len(codes)).contiguous(),
         order,
     )
-    if len(sources) == 1 and matrix.scales is not None:  # one scale for a row can wait for the product
+    if not module.group and matrix.scales is not None:  # one scale for a row can wait for the product
         factor = 1 if matrix.row_scales is None else matrix.row_scales
         return replace(matrix, scales=None, row_scales=matrix.scales[0].float() * factor)
     return matrix

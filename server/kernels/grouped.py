@@ -104,7 +104,7 @@ def code_values(coding: Coding) -> Tensor:
 
 def pack(codes: Tensor, bits: int) -> Tensor:
     """From [..., K] uint8, one code to a byte."""
-    planes = F.pad(codes, (0, -codes.shape[-1] % PADDING)).unflatten(-1, (-1, 2, 8 // bits, 16))
+    planes = F.pad(codes, (0, -codes.shape[-1] % PADDING)).reshape(*codes.shape[:-1], -1, 2, 8 // bits, 16)
     halves = planes[..., 0, :] if bits == 8 else planes[..., 0, :] | planes[..., 1, :] << 4
     return halves.mT.flatten(-3).view(torch.int16)
 

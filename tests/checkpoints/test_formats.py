@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from slotline.server.checkpoints import model_loader
+from slotline.server.checkpoints import model_loader, quantization
 from slotline.server.checkpoints.checkpoint import Checkpoint
 from slotline.server.checkpoints.sources import Placeholders
 from slotline.server.checkpoints.weights import LoadedWeights
@@ -303,6 +303,13 @@ def test_quantize_narrows_what_is_wide_and_never_rounds_a_row_of_fp8_again(tmp_p
     assert isinstance(plain["down", 0], torch.Tensor)
     assert {type(matrix) for matrix in narrowed.values()} == {Quantized}
     assert torch.equal(narrowed["qkv", 0].widened(), plain["qkv", 0].widened())
+
+
+@pytest.mark.parametrize(("kind", "expected"), [("fbgemm", Quantized), ("fp8 blocks", Grouped)])
+def test_a_card_with_fp8_rounds_inputs_only_for_scales_by_row(kind, expected, tmp_path, monkeypatch):
+    """Not even for o_proj, which is one block wide."""
+    monkeypatch.setattr(quantization, "has_fp8", lambda device: True)
+    assert set(map(type, matrices(save(tmp_path, *FORMATS[kind]).folder).values())) == {expected}
 
 
 def test_quantize_fp8_turns_blocks_into_rows(tmp_path):

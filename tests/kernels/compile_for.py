@@ -4,6 +4,7 @@ import sys
 
 import torch
 import triton
+from races import overwritten_operands
 from slotline.server.kernels import gpu
 from slotline.server.kernels.gpu import launch
 from slotline.server.kernels.grouped import BITS, Grouped
@@ -99,7 +100,7 @@ def grouped(coding, group, scales, zeros=False):
 
 def launch_products(matrix, counts, expert_counts, all_shapes):
     norm = Norm(empty(4096), 1e-5)
-    for count in (1, 8, 16, 32, 64, 128, 256, 8192) if all_shapes else counts:
+    for count in (1, 8, 16, 32, 64, 128, 256, 1024, 8192) if all_shapes else counts:
         gpu.linear(empty(count, 4096), matrix(28672, 4096), norm=norm, activation="silu", gated=True)
         if all_shapes or count == 8:
             gpu.linear(empty(count, 14336), matrix(4096, 14336), residual=empty(count, 4096))
@@ -175,3 +176,5 @@ if __name__ == "__main__":
         compiled = call.compile()
         print(compiled.name, compiled.metadata.shared, flush=True)
         assert compiled.metadata.shared <= card.shared_memory, call
+        if card.capability == 90:
+            assert not overwritten_operands(compiled.asm["cubin"]), call

@@ -95,8 +95,8 @@ def test_a_card_full_of_long_products_has_no_race(gpu, count):
 @pytest.mark.parametrize("kind", ["gated-silu", "residual"])
 @pytest.mark.parametrize("count", [1, 5])
 def test_joined_rows(gpu, target, kind, count):
-    parts = grouped(target.device, "int4-order", 16, 128), target.random(8, 128, scale=0.1)
-    compare_linear(gpu, target, LINEARS[kind], target.random(count, 128), Joined(parts), 24)
+    parts = grouped(target.device, "int4-order", 80, 128), target.random(24, 128, scale=0.1)
+    compare_linear(gpu, target, LINEARS[kind], target.random(count, 128), Joined(parts), 104)
 
 
 @pytest.mark.parametrize("kind", ["int4-order", "nvfp4", "int8-zeros", "joined"])

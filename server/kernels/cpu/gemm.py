@@ -65,14 +65,13 @@ def linear(
     if norm is not None:
         x = layers.norm(x, norm)
     native = weight.native if isinstance(weight, Strips) else library(x.dtype)
+    y = None
     if isinstance(weight, Joined):
         y = torch.cat([linear(x, part) for part in weight.parts], dim=1)
-        return finish(y if bias is None else y.add_(bias), activation, gated, residual, out)
-    if isinstance(weight, Grouped) and native is not None and len(x) > _FEW_TOKENS:
-        x = x if weight.order is None else x.index_select(1, weight.order)
-        wide = x.new_empty(weight.rows, x.shape[1])
-        native.widen_grouped(_described(weight), address(wide), x.shape[1], torch.get_num_threads())
-        weight = wide
+    elif isinstance(weight, Grouped) and native is not None and len(x) > _FEW_TOKENS:
+        y = _widened_product(x, weight)
+    if y is not None:
+        return finish((y if bias is None else y.add_(bias)).to(x.dtype), activation, gated, residual, out)
     if native is None or not isinstance(weight, Strips | Grouped):
         assert not isinstance(weight, Strips)
         return reference.linear(
@@ -99,6 +98,16 @@ def linear(
 
 def mix_experts(x: Tensor, picks: Picks, experts: Experts, residual: Tensor) -> Tensor:
     return reference.mix_experts(x, picks, experts, residual, linear)
+
+
+def _widened_product(x: Tensor, weight: Grouped) -> Tensor:
+    if not (torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()):
+        x = x.float()  # torch would emulate bfloat16, several times slower
+    x = x if weight.order is None else x.index_select(1, weight.order)
+    native, wide = library(x.dtype), x.new_empty(weight.rows, x.shape[1])
+    assert native is not None
+    native.widen_grouped(_described(weight), address(wide), x.shape[1], torch.get_num_threads())
+    return x @ wide.T
 
 
 def _described(weight: Grouped) -> ctypes.Array[ctypes.c_int64]:

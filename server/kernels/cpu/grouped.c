@@ -1,16 +1,26 @@
 // Products with grouped matrices, which stay packed. kernels/grouped.py has the layout.
+//
+// A unit is 8 words, so one mask of it gives the even or the odd ones of a field's 16 columns. The input is
+// rearranged to match. Zeros are left to the end, where they multiply the sums of the input's groups.
+
+#include <string.h>
 
 #include "ending.h"
 
-enum { INT4, INT8, FP4, FP8 };        // as in gemm.py
-enum { FLOAT32, FLOAT16, BRAIN16 };   // the scales' dtype, likewise
-enum { TILE = LANES == 16 ? 8 : 4 };  // tokens that share the work of decoding
+#if __AVX2__
+#include <immintrin.h>
+#endif
 
-typedef uint16_t halfwords __attribute__((vector_size(2 * LANES), aligned(2)));
-typedef int32_t integers __attribute__((vector_size(4 * LANES), aligned(4)));
+enum { INT4, INT8, FP4, FP8 };       // as in gemm.py
+enum { FLOAT32, FLOAT16, BRAIN16 };  // the scales' dtype, likewise
+enum { TILE = 4 };                   // tokens that share the work of decoding
+
+typedef uint32_t unit __attribute__((vector_size(32), aligned(2)));
+typedef int32_t signed_unit __attribute__((vector_size(32)));
+typedef float eight __attribute__((vector_size(32), aligned(4)));
 
 typedef struct {
-    const uint16_t *codes;
+    const unit *codes;
     const void *scales;
     const uint16_t *zeros;  // bfloat16
     const float *row_scales;
@@ -18,127 +28,162 @@ typedef struct {
     int64_t rows, columns, stored, group_bits, coding, scale_dtype;
 } matrix;
 
+INLINE int64_t count_groups(const matrix *m) { return ((m->stored - 1) >> m->group_bits) + 1; }
+
 INLINE int fields_of(int coding) { return coding == INT4 || coding == FP4 ? 4 : 2; }
 
-// A float of `bits` in all, with no infinities. Subnormal numbers are slow on some processors, so none is made.
-INLINE floats small_floats(words codes, const int bits, const int mantissa, const int bias) {
-    words size = codes & ((1 << (bits - 1)) - 1), is_small = (words)((integers)size < 1 << mantissa);
-    floats small = __builtin_convertvector((integers)size, floats) * (1.f / (1 << (bias + mantissa - 1)));
-    words usual = (size << (23 - mantissa)) + ((127 - bias) << 23);
-    return (floats)((is_small & (words)small) | (~is_small & usual) | codes >> (bits - 1) << 31);
+// Turns the E2M1 code in the low half of each byte into 12 plus twice its value, which is a whole number.
+INLINE unit fp4_as_integers(unit codes) {
+    static const uint8_t table[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+    codes &= 0x0f0f0f0f;
+#if __AVX2__
+    __m256i twice = _mm256_broadcastsi128_si256(_mm_loadu_si128((void *)table));
+    return (unit)_mm256_shuffle_epi8(twice, (__m256i)codes);
+#else
+    for (int i = 0; i < 32; i++) ((uint8_t *)&codes)[i] = table[((uint8_t *)&codes)[i]];
+    return codes;
+#endif
 }
 
-// What the codes in the low bits stand for.
-INLINE floats decode(words codes, const int coding) {
-    if (coding == FP4) return small_floats(codes, 4, 1, 1);
-    if (coding == FP8) return small_floats(codes, 8, 3, 7);
-    return __builtin_convertvector((integers)(codes & (coding == INT4 ? 15 : 255)), floats);
+// Where in a word `decode` finds an integer.
+INLINE int low_bit(int coding, int field, int odd) {
+    return 16 * odd + (coding == FP4 ? field / 2 * 8 : 16 / fields_of(coding) * field);
 }
 
-INLINE float from_float16(uint32_t bits) {
-    float size = (bits & 0x7c00) ? (word){.bits = ((bits & 0x7fff) << 13) + (112 << 23)}.value : (bits & 0x3ff) * 0x1p-24f;
-    return bits >> 15 ? -size : size;
+INLINE int is_topmost(int coding, int field, int odd) {
+    return low_bit(coding, field, odd) == (coding == INT4 ? 28 : 24);
 }
 
-INLINE float from_bfloat16(uint32_t bits) { return (word){.bits = bits << 16}.value; }
+// What `decode`'s numbers must be multiplied by. It saves a shift by leaving most integers where they are.
+INLINE float correction(int coding, int field, int odd) {
+    return coding == FP8 || is_topmost(coding, field, odd) ? 1 : 1.f / (1 << low_bit(coding, field, odd));
+}
 
-// For `count` rows from `first`: a value is decode(code) * factors[group][row] + offsets[group][row].
-static void read_groups(const matrix *m, int64_t first, int count, floats *factors, floats *offsets) {
-    float middle = m->coding == INT4 ? 8 : m->coding == INT8 ? 128 : 0;
-    for (int64_t group = 0; group <= (m->stored - 1) >> m->group_bits; group++) {
-        int64_t at = group * m->rows + first;
-        float *factor = (float *)&factors[group], *offset = (float *)&offsets[group];
-        const uint16_t *halves = (const uint16_t *)m->scales + at;
-#define EACH_ROW _Pragma("omp simd") for (int i = 0; i < count; i++)
-        if (!m->scales) { EACH_ROW factor[i] = 1; }
-        else if (m->scale_dtype == FLOAT32) { EACH_ROW factor[i] = ((const float *)m->scales)[at + i]; }
-        else if (m->scale_dtype == FLOAT16) { EACH_ROW factor[i] = from_float16(halves[i]); }
-        else { EACH_ROW factor[i] = from_bfloat16(halves[i]); }
-        if (m->row_scales) { EACH_ROW factor[i] *= m->row_scales[first + i]; }
-        if (m->zeros) { EACH_ROW offset[i] = -from_bfloat16(m->zeros[at + i]) * factor[i]; }
-        else { EACH_ROW offset[i] = -middle * factor[i]; }
+INLINE eight decode(unit codes, const int coding, const int field, const int odd) {
+    int low = low_bit(coding, field, odd);
+    if (coding == FP8) {  // It makes no subnormal float, which some processors are slow at.
+        unit top = codes << (24 - low), size = (top >> 4 & 0x07f00000) + (120 << 23);
+        unit is_small = (unit)((eight)size < 0x1p-6f), small = (unit)((eight)size * 2 - 0x1p-6f);
+        return (eight)((is_small & small) | (~is_small & size) | (top & 0x80000000));
+    }
+    if (coding == FP4) codes = fp4_as_integers(codes >> 4 * (field % 2));
+    codes = is_topmost(coding, field, odd) ? codes >> low : codes & (coding == INT4 ? 15 : 255) << low;
+    return __builtin_convertvector((signed_unit)codes, eight);
+}
+
+// `count` numbers from `at`, and then zeros.
+INLINE floats read_table(const void *table, int dtype, int64_t at, const int count) {
+    const char *start = (const char *)table + at * (dtype == FLOAT32 ? 4 : 2);
+    __builtin_prefetch(start + 64, 0, 2);  // each group is a stream of its own, too many for the processor
+    floats wide = {};
+    if (dtype == FLOAT32) return memcpy(&wide, start, 4 * count), wide;
+    uint16_t __attribute__((vector_size(2 * LANES))) halves = {};
+    memcpy(&halves, start, 2 * count);
+    words bits = __builtin_convertvector(halves, words);
+    if (dtype == BRAIN16) return (floats)(bits << 16);
+    floats size = (floats)(((bits & 0x7fff) << 13) + (112 << 23));
+    words is_small = (words)(size < 0x1p-14f), small = (words)(size * 2 - 0x1p-14f);
+    return (floats)((is_small & small) | (~is_small & (words)size) | bits >> 15 << 31);
+}
+
+// For `count` rows from `first`: a value is its corrected number * factors[group][row] + offsets[group][row].
+INLINE void read_rows(const matrix *m, int64_t first, const int count, floats *factors, floats *offsets) {
+    float middle = m->coding == INT4 ? 8 : m->coding == INT8 ? 128 : m->coding == FP4 ? 12 : 0;
+    floats common = (m->coding == FP4 ? 0.5f : 1) + (floats){};
+    if (m->row_scales) common *= read_table(m->row_scales, FLOAT32, first, count);
+    for (int64_t group = 0, groups = count_groups(m), at = first; group < groups; group++, at += m->rows) {
+        floats factor = m->scales ? common * read_table(m->scales, m->scale_dtype, at, count) : common;
+        offsets[group] = m->zeros ? -read_table(m->zeros, BRAIN16, at, count) * factor : -middle * factor;
+        factors[group] = factor;
     }
 }
 
-// One row's products with x [tokens, stored], into `results`. With no tokens, its values instead.
-// `factors` and `offsets` have LANES floats from one group to the next.
-INLINE void read_row(
-    const int coding, const int tokens, const int one_group_a_unit, const matrix *m, int64_t row,
-    const float *factors, const float *offsets, const float *x, float *results
+static void read_groups(const matrix *m, int64_t first, int count, floats *factors, floats *offsets) {
+    if (count == LANES) read_rows(m, first, LANES, factors, offsets);
+    else read_rows(m, first, count, factors, offsets);
+}
+
+// One row's products with the rearranged x [tokens, stored], without offsets. `factors` is [groups, LANES].
+// `run` fields in turn share a scale.
+INLINE void multiply_row(
+    const int coding, const int tokens, const int run, const matrix *m, int64_t row, const float *factors,
+    const eight *x, float *results
 ) {
-    const int fields = fields_of(coding), chains = tokens > 2 ? 1 : fields;  // sums that do not wait for each other
-    const int64_t stored = m->stored, group_bits = m->group_bits;
-    const uint16_t *codes = m->codes + row * (stored / fields);
-    floats sums[TILE][4] = {};
-    for (int64_t unit = 0; unit < stored; unit += 16 * fields, codes += 16) {
-        __builtin_prefetch(codes + 1024);
+    const int fields = fields_of(coding);
+    const int64_t stride = m->stored / 8, units = m->stored / (16 * fields), shift = m->group_bits - 4;
+    const unit *codes = m->codes + row * units;
+    const int chains = tokens == 1 ? 2 : 1;  // one token's even and odd sums do not wait for each other
+    eight sums[TILE][2] = {};
+    for (int64_t u = 0; u < units; u++, x += 2 * fields) {
+        __builtin_prefetch(codes + u + 32);
 #pragma GCC unroll 4
-        for (int lane = 0; lane < 16; lane += LANES) {
-#if __AVX512F__  // gcc would convert each half by itself
-            words packed = (words)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i *)codes));
-#else
-            words packed = __builtin_convertvector(*(const halfwords *)(codes + lane), words);
-#endif
-#pragma GCC unroll 4
-            for (int field = 0; field < fields; field++) {
-                int64_t column = unit + 16 * field + lane;
-                int64_t group = (one_group_a_unit ? unit : column) >> group_bits;
-                float factor = factors[group * LANES], offset = offsets[group * LANES];
-                words own = packed >> (16 / fields * field);
-                floats values = decode(own, coding) * factor + offset;
-#if __AVX512F__  // All that four bits can stand for fits a register, and one instruction looks it up.
-                const words every = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-                if (fields == 4) values = __builtin_shuffle(decode(every, coding) * factor + offset, own);
-#endif
-                if (!tokens) *(floats *)(results + column) = values;
+        for (int first = 0; first < fields; first += run) {
+            eight parts[TILE][2];
 #pragma GCC unroll 8
-                for (int t = 0; t < tokens; t++)
-                    sums[t][field % chains] += values * *(const floats *)(x + t * stored + column);
+            for (int i = 2 * first; i < 2 * (first + run); i++) {
+                eight numbers = decode(codes[u], coding, i / 2, i % 2);
+#pragma GCC unroll 4
+                for (int t = 0; t < tokens; t++) {
+                    if (i < 2 * first + chains) parts[t][i % chains] = numbers * x[t * stride + i];
+                    else parts[t][i % chains] += numbers * x[t * stride + i];
+                }
             }
+            float factor = factors[((u * fields + first) >> shift) * LANES];
+#pragma GCC unroll 4
+            for (int i = 0; i < tokens * chains; i++)
+                sums[i / chains][i % chains] += parts[i / chains][i % chains] * factor;
         }
     }
-#pragma GCC unroll 8
+#pragma GCC unroll 4
     for (int t = 0; t < tokens; t++) {
-        floats all = sums[t][0] + sums[t][1] + (sums[t][2] + sums[t][3]);
-        float total = 0;
-#pragma omp simd reduction(+ : total)
-        for (int i = 0; i < LANES; i++) total += all[i];
-        results[t] = total;
+        eight s = sums[t][0] + sums[t][1];
+        results[t] = (s[0] + s[4] + (s[2] + s[6])) + (s[1] + s[5] + (s[3] + s[7]));
     }
 }
 
-// Calls a copy of read_row that was compiled for this coding and number of tokens: 0, 1, 2, 4 or TILE.
-static void dispatch(
-    int tokens, const matrix *m, int64_t row, const float *factors, const float *offsets, const float *x, float *results
+// Calls the copy of multiply_row that was compiled for this matrix, and for 1 or TILE tokens.
+static void multiply(
+    int tokens, const matrix *m, int64_t row, const float *factors, const eight *x, float *results
 ) {
-#define WITH(coding, tokens, whole) read_row(coding, tokens, whole, m, row, factors, offsets, x, results)
-#define FOR(coding)                                              \
-    case coding:                                                 \
-        if (tokens == 1 && m->group_bits >= 6) WITH(coding, 1, 1); \
-        else if (tokens == 1) WITH(coding, 1, 0);                \
-        else if (tokens == 0) WITH(coding, 0, 0);                \
-        else if (tokens == 2) WITH(coding, 2, 0);                \
-        else if (tokens == 4) WITH(coding, 4, 0);                \
-        else WITH(coding, TILE, 0);                              \
+#define WITH(coding, run)                                                            \
+    (tokens == 1 ? multiply_row(coding, 1, run, m, row, factors, x, results)         \
+                 : multiply_row(coding, TILE, run, m, row, factors, x, results))
+#define FOR(coding)                                                                  \
+    case coding:                                                                     \
+        if (m->group_bits == 4) WITH(coding, 1);                                     \
+        else if (m->group_bits == 5 || fields_of(coding) == 2) WITH(coding, 2);      \
+        else WITH(coding, 4);                                                        \
         break;
     switch (m->coding) { FOR(INT4) FOR(INT8) FOR(FP4) FOR(FP8) }
 }
 
+// Writes a token in the order, and with the corrections, that `decode` needs, and the sum of each group.
+static void rearrange(const matrix *m, const element *x, eight *into, float *totals) {
+    for (int64_t start = 0; start < m->stored; start += 16) {
+        float values[16] = {}, total = 0;
+        if (m->order) for (int i = 0; i < 16; i++) values[i] = widen(x[m->order[start + i]]);
+        else if (start + 16 <= m->columns) for (int i = 0; i < 16; i++) values[i] = widen(x[start + i]);
+        else for (int i = 0; start + i < m->columns; i++) values[i] = widen(x[start + i]);
+        for (int odd = 0; odd < 2; odd++) {
+            signed_unit places = odd + (signed_unit){0, 2, 4, 6, 8, 10, 12, 14};
+            eight own = __builtin_shuffle(*(eight *)values, *(eight *)(values + 8), places);
+            *into++ = own * correction(m->coding, start / 16 % fields_of(m->coding), odd);
+        }
+#pragma omp simd reduction(+ : total)
+        for (int i = 0; i < 16; i++) total += values[i];
+        int64_t group = start >> m->group_bits;
+        totals[group] = group << m->group_bits == start ? total : totals[group] + total;
+    }
+}
+
 // As `product` in gemm.c, with x [tokens, columns]. `inputs` is room for [tokens, stored] floats.
 void grouped_product(
-    const element *x, const matrix *m, const element *bias, element *out, float *inputs,
+    const element *x, const matrix *m, const element *bias, element *out, eight *inputs,
     int64_t tokens, int64_t activation, int64_t gated, int64_t adds, int64_t threads
 ) {
-    for (int64_t t = 0; t < tokens; t++) {
-        const element *from = x + t * m->columns;
-        float *to = inputs + t * m->stored;
-        if (m->order) for (int64_t k = 0; k < m->stored; k++) to[k] = widen(from[m->order[k]]);
-        else {
-            for (int64_t k = 0; k < m->columns; k++) to[k] = widen(from[k]);
-            for (int64_t k = m->columns; k < m->stored; k++) to[k] = 0;
-        }
-    }
-    int64_t middle = (m->rows + 1) / 2, groups = ((m->stored - 1) >> m->group_bits) + 1;
+    int64_t middle = (m->rows + 1) / 2, stride = m->stored / 8, groups = count_groups(m);
+    float totals[tokens][groups];
+    for (int64_t t = 0; t < tokens; t++) rearrange(m, x + t * m->columns, inputs + t * stride, totals[t]);
 #pragma omp parallel for schedule(static) num_threads(threads)
     for (int64_t strip = 0; strip < middle; strip += LANES) {
         int64_t first[2] = {strip, middle + strip};
@@ -146,15 +191,18 @@ void grouped_product(
         floats factors[groups], offsets[groups], sums[tokens][2];
         for (int half = 0; half < 2; half++) {
             read_groups(m, first[half], real[half], factors, offsets);
+            for (int64_t t = 0; t < tokens; t++) {
+                floats sum = {};
+                for (int64_t group = 0; group < groups; group++) sum += offsets[group] * totals[t][group];
+                sums[t][half] = sum;
+            }
             for (int64_t token = 0, taken; token < tokens; token += taken) {
-                int64_t left = tokens - token;
-                taken = left >= TILE ? TILE : left >= 4 ? 4 : left >= 2 ? 2 : 1;
-                for (int i = 0; i < LANES; i++) {
-                    float results[TILE] = {};
-                    const float *own = inputs + token * m->stored;
-                    if (i < real[half])
-                        dispatch(taken, m, first[half] + i, (float *)factors + i, (float *)offsets + i, own, results);
-                    for (int t = 0; t < taken; t++) sums[token + t][half][i] = results[t];
+                taken = tokens - token >= TILE ? TILE : 1;
+                for (int i = 0; i < real[half]; i++) {
+                    float results[TILE];
+                    const eight *own = inputs + token * stride;
+                    multiply(taken, m, first[half] + i, (float *)factors + i, own, results);
+                    for (int t = 0; t < taken; t++) sums[token + t][half][i] += results[t];
                 }
             }
         }
@@ -163,18 +211,38 @@ void grouped_product(
     }
 }
 
+INLINE void widen_row(
+    const int coding, const matrix *m, int64_t row, const float *factors, const float *offsets, eight *values
+) {
+    const int fields = fields_of(coding);
+    const int64_t units = m->stored / (16 * fields);
+    for (int64_t u = 0; u < units; u++)
+#pragma GCC unroll 4
+        for (int field = 0; field < fields; field++) {
+            int64_t at = ((u * fields + field) >> (m->group_bits - 4)) * LANES;
+            unit codes = m->codes[row * units + u];
+            eight even = decode(codes, coding, field, 0) * correction(coding, field, 0);
+            eight odd = decode(codes, coding, field, 1) * correction(coding, field, 1);
+            even = even * factors[at] + offsets[at], odd = odd * factors[at] + offsets[at];
+            *values++ = __builtin_shuffle(even, odd, (signed_unit){0, 8, 1, 9, 2, 10, 3, 11});
+            *values++ = __builtin_shuffle(even, odd, (signed_unit){4, 12, 5, 13, 6, 14, 7, 15});
+        }
+}
+
 // Writes the values [rows, width] in their stored order.
 void widen_grouped(const matrix *m, element *out, int64_t width, int64_t threads) {
-    int64_t groups = ((m->stored - 1) >> m->group_bits) + 1;
+    int64_t groups = count_groups(m);
 #pragma omp parallel for schedule(static) num_threads(threads)
     for (int64_t first = 0; first < m->rows; first += LANES) {
         int real = fmin(LANES, m->rows - first);
         floats factors[groups], offsets[groups];
-        float values[m->stored];
+        eight values[m->stored / 8];
         read_groups(m, first, real, factors, offsets);
         for (int i = 0; i < real; i++) {
-            dispatch(0, m, first + i, (float *)factors + i, (float *)offsets + i, 0, values);
-            for (int64_t k = 0; k < width; k++) out[(first + i) * width + k] = narrow(values[k]);
+#define WIDEN(coding) \
+    case coding: widen_row(coding, m, first + i, (float *)factors + i, (float *)offsets + i, values); break;
+            switch (m->coding) { WIDEN(INT4) WIDEN(INT8) WIDEN(FP4) WIDEN(FP8) }
+            for (int64_t k = 0; k < width; k++) out[(first + i) * width + k] = narrow(((float *)values)[k]);
         }
     }
 }

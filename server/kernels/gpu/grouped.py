@@ -39,14 +39,13 @@ def linear(
     gated: bool,
     residual: Tensor | None,
     out: Tensor | None,
-    tiles: Tiles | None = None,
 ) -> Tensor:
     """x is in the matrix's stored order."""
     x, norm = absorbable(x, norm)
     (count, depth), width = x.shape, matrix.rows // 2 if gated else matrix.rows
     if out is None:
         out = x.new_empty(count, width) if residual is None else residual
-    tiles = tiles or choose_tiles(count, matrix, x.element_size())
+    tiles = choose_tiles(count, matrix, x.element_size())
     weight, layout = operands(matrix)
     ending = {"WIDTH": width, "ACTIVATION": activation, "GATED": gated, "ADD": residual is not None}
     constants = layout | ending | {
@@ -73,7 +72,7 @@ def linear(
 
 def uses_wgmma(tiles: Tiles) -> bool:
     """Whether a product may use sm_90's asynchronous matrix instructions."""
-    return launch.card().capability == 90 and tiles.tokens >= 16 and not triton.knobs.runtime.interpret
+    return launch.card().capability == 90 and tiles.tokens >= 16
 
 
 def in_stored_order(x: Tensor, order: Tensor, norm: Norm | None) -> Tensor:
@@ -84,9 +83,11 @@ def choose_tiles(count: int, matrix: Grouped, itemsize: int) -> Tiles:
     if count == 1:
         return gemv_tiles(matrix)
     card, count = launch.card(), triton.next_power_of_2(count)
-    tiles = gemm_tiles(count, matrix, itemsize)
+    blocks = triton.cdiv(matrix.rows, 128)
+    most = 256 if 2 * blocks * (count // 256) >= card.multiprocessors else 128  # the fewer splits, the better
+    tiles = gemm_tiles(min(count, most), matrix, itemsize)
     programs = triton.cdiv(count, tiles.tokens) * triton.cdiv(matrix.rows, tiles.rows)
-    room = card.multiprocessors * (4 if tiles.tokens <= 16 else 2 if tiles.tokens <= 64 else 1)
+    room = card.multiprocessors * (4 if tiles.tokens <= 8 else 2 if tiles.tokens <= 64 else 1)
     steps = triton.cdiv(matrix.stored_columns, tiles.depth)
     splits = [n for n in (2, 4, 8) if steps % n == 0 and n * programs <= room]
     return tiles._replace(splits=max(splits, default=1))
@@ -99,27 +100,27 @@ def gemv_tiles(matrix: Grouped) -> Tiles:
     return Tiles(1, 8, warps * by_warp, warps, stages=1)
 
 
-def gemm_tiles(count: int, matrix: Grouped, itemsize: int) -> Tiles:
-    """`count` is a power of two."""
+def gemm_tiles(tokens: int, matrix: Grouped, itemsize: int) -> Tiles:
+    """For up to so many tokens in a tile, which is a power of two."""
     card = launch.card()
     if itemsize > 2:
-        tiles = Tiles(16, 64, 64, warps=4, stages=2)
-    elif count <= 16:
-        tiles = Tiles(max(count, 8), 64, 256, warps=4, stages=3)
+        return Tiles(8, 64, 64, warps=4, stages=2)
+    if tokens <= 16:
+        tiles = Tiles(max(tokens, 8), 128, 256, warps=8 if tokens == 16 and card.hopper else 4, stages=3)
     elif card.hopper:
-        tiles = Tiles(min(count, 256), 128, 128, warps=8, stages=4 if count <= 64 else 3)
+        tiles = Tiles(tokens, 128, 128, warps=8, stages=4 if tokens <= 64 else 3)
     else:
-        tiles = Tiles(min(count, 64), 128, 64, warps=4, stages=4)
+        tiles = Tiles(min(tokens, 64), 128, 64, warps=4, stages=4)
     tables = sum(table.itemsize for table in (matrix.scales, matrix.zeros) if table is not None)
-    by_column = tiles.tokens * itemsize + tiles.rows * (2 * BITS[matrix.coding] + tables) / 16
-    if tiles.stages * tiles.depth * by_column > card.shared_memory:
-        tiles = tiles._replace(depth=tiles.depth // 2, stages=4)
+    inputs, weights = tiles.tokens * itemsize, tiles.rows * (2 * BITS[matrix.coding] + tables) / 16
+    if tiles.depth * (tiles.stages * inputs + (tiles.stages - 1) * weights) > card.shared_memory:
+        return tiles._replace(depth=tiles.depth // 2, stages=4)
     return tiles
 
 
 def is_worth_widening(count: int) -> bool:
     """For so many tokens, cuBLAS gains more than it costs to write the matrix out in 16 bits."""
-    return count > (2048 if launch.card().hopper else 512)
+    return count > (1024 if launch.card().hopper else 512)
 
 
 def widen(matrix: Grouped, depth: int, dtype: torch.dtype) -> Tensor:

@@ -37,17 +37,19 @@ def finish_rows(
 
 
 @triton.jit
-def _load_halfwords(codes, rows, step, STORED: tl.constexpr, CODING: tl.constexpr, BLOCK: tl.constexpr):
+def _load_halfwords(
+    codes, rows, step, STORED: tl.constexpr, CODING: tl.constexpr, BLOCK: tl.constexpr, WHOLE: tl.constexpr
+):
     LENGTH: tl.constexpr = STORED // fields(CODING)
     at = step * (BLOCK // fields(CODING)) + tl.arange(0, BLOCK // fields(CODING))[None, :]
     pointers = codes + rows[:, None] * LENGTH + at
-    return tl.load(pointers) if STORED % BLOCK == 0 else tl.load(pointers, at < LENGTH, 0)
+    return tl.load(pointers) if WHOLE else tl.load(pointers, at < LENGTH, 0)
 
 
 @triton.jit
 def _load_groups(
     table, rows, step, HEIGHT: tl.constexpr, STORED: tl.constexpr, GROUP: tl.constexpr, CODING: tl.constexpr,
-    BLOCK: tl.constexpr,
+    BLOCK: tl.constexpr, WHOLE: tl.constexpr,
 ):  # fmt: skip
     """A block's scales or zeros, as `tile_values` takes them.
 
@@ -58,7 +60,7 @@ def _load_groups(
         return ()
     else:
         groups = step * BLOCK // GROUP + 16 * tl.arange(0, BLOCK // 16) // GROUP
-        if STORED % BLOCK != 0:
+        if not WHOLE:
             groups = tl.minimum(groups, (STORED - 1) // GROUP)
         loaded = tl.load(table + rows[:, None] + groups[None, :] * HEIGHT)
         if fields(CODING) == 2:
@@ -83,27 +85,39 @@ def multiply_grouped(
 
     The weights are the left operand, which alone the wide matrix instructions take from registers.
     """
+    WHOLE: tl.constexpr = STORED % BLOCK == 0 and DEPTH % BLOCK == 0  # no block needs a mask
+    PARTS: tl.constexpr = 2 if WGMMA else 1
     y = tl.zeros((rows.shape[0], x_rows.shape[0]), tl.float32)
     # Given bounds that it does not know, the assembler would wait after every matrix instruction.
     for nth in range(STEPS):
-        step = first + nth
-        own_scales = _load_groups(scales, rows, step, HEIGHT, STORED, GROUP, CODING, BLOCK)
-        own_zeros = _load_groups(zeros, rows, step, HEIGHT, STORED, GROUP, CODING, BLOCK)
-        columns = step * BLOCK + tl.arange(0, BLOCK)[None, :]
-        if order is not None:
-            at = tl.load(order + columns, columns < STORED, 0)
-            x = tl.load(x_rows[:, None] + at, live[:, None] & (columns < STORED), 0.0)
-        elif DEPTH % BLOCK == 0:
-            x = tl.load(x_rows[:, None] + columns, live[:, None], 0.0)
-        else:
-            x = tl.load(x_rows[:, None] + columns, live[:, None] & (columns < DEPTH), 0.0)
-        halfwords = _load_halfwords(codes, rows, step, STORED, CODING, BLOCK)
-        w = tile_values(halfwords, own_scales, own_zeros, CODING, x.dtype)
-        y = tl.dot(w, x.T, y, input_precision="tf32x3")
-        if WGMMA:
-            # Triton leaves the products running while the next step overwrites the registers that they read.
-            tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0; // $0", "=r", [], tl.int32, False, 1)
+        # Triton leaves a step's last products running into the next. With two parts, each has its own
+        # registers, and they are free again by its next turn. tests/kernels/races.py checks that.
+        for part in tl.static_range(PARTS):
+            y = _add_block(
+                y, x_rows, live, order, codes, scales, zeros, rows, (first + nth) * PARTS + part,
+                HEIGHT, DEPTH, STORED, GROUP, CODING, BLOCK // PARTS, WHOLE,
+            )  # fmt: skip
     return y.T
+
+
+@triton.jit
+def _add_block(
+    y, x_rows, live, order, codes, scales, zeros, rows, step, HEIGHT: tl.constexpr, DEPTH: tl.constexpr,
+    STORED: tl.constexpr, GROUP: tl.constexpr, CODING: tl.constexpr, BLOCK: tl.constexpr, WHOLE: tl.constexpr,
+):  # fmt: skip
+    own_scales = _load_groups(scales, rows, step, HEIGHT, STORED, GROUP, CODING, BLOCK, WHOLE)
+    own_zeros = _load_groups(zeros, rows, step, HEIGHT, STORED, GROUP, CODING, BLOCK, WHOLE)
+    columns = step * BLOCK + tl.arange(0, BLOCK)[None, :]
+    if order is not None:
+        at = tl.load(order + columns, columns < STORED, 0)
+        x = tl.load(x_rows[:, None] + at, live[:, None] & (columns < STORED), 0.0)
+    else:
+        x = tl.load(
+            x_rows[:, None] + columns, live[:, None] if WHOLE else live[:, None] & (columns < DEPTH), 0.0
+        )
+    halfwords = _load_halfwords(codes, rows, step, STORED, CODING, BLOCK, WHOLE)
+    w = tile_values(halfwords, own_scales, own_zeros, CODING, x.dtype)
+    return tl.dot(w, x.T, y, input_precision="tf32x3")
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -167,9 +181,9 @@ def widen_grouped(
     let_next_start(PDL)
     step, rows = tl.program_id(0), tile_rows(tl.program_id(1), HEIGHT, ROWS, False)
     values = tile_values(
-        _load_halfwords(codes, rows, step, STORED, CODING, BLOCK),
-        _load_groups(scales, rows, step, HEIGHT, STORED, GROUP, CODING, BLOCK),
-        _load_groups(zeros, rows, step, HEIGHT, STORED, GROUP, CODING, BLOCK),
+        _load_halfwords(codes, rows, step, STORED, CODING, BLOCK, STORED % BLOCK == 0),
+        _load_groups(scales, rows, step, HEIGHT, STORED, GROUP, CODING, BLOCK, STORED % BLOCK == 0),
+        _load_groups(zeros, rows, step, HEIGHT, STORED, GROUP, CODING, BLOCK, STORED % BLOCK == 0),
         CODING,
         out.dtype.element_ty if row_scales is None else tl.float32,
     )

@@ -95,7 +95,7 @@ def _multiply_picks(
     if isinstance(matrix, Grouped):
         # Twice the average, so that most experts' weights are dequantized once.
         tokens = triton.next_power_of_2(int(2 * triton.next_power_of_2(count) * top_k / len(lengths)))
-        tiles = grouped.gemm_tiles(min(max(tokens, 8), 128), matrix, x.element_size())
+        tiles = grouped.gemm_tiles(min(tokens, 128), matrix, x.element_size())
         weight, layout = grouped.operands(matrix)
         kernel, operands = _grouped_expert_gemm, (x, *weight, matrix.order)
         constants |= layout | {"WGMMA": grouped.uses_wgmma(tiles)}
