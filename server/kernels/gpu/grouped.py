@@ -97,6 +97,8 @@ def gemv_tiles(matrix: Grouped) -> Tiles:
     """A warp reads 512 bytes of each row at a time. Fewer warps are for rows that would leave many idle."""
     by_warp, stored = 4096 // BITS[matrix.coding], matrix.stored_columns
     warps = next((n for n in (4, 2) if -stored % (n * by_warp) <= stored // 4), 1)
+    if stored > 7 * warps * by_warp:  # The loop is unrolled, and a longer one runs out of registers.
+        warps *= 2
     return Tiles(1, 8, warps * by_warp, warps, stages=1)
 
 
