@@ -34,7 +34,10 @@ class ModuleTensors:
 
     def unpack(self, format: Format) -> Codes | None:
         """None if it is in 16 bits. Tools rename modules, so the config's other schemes are tried as well."""
-        own = format.expected_scheme(self._weight.removesuffix(".weight"))
+        # A config may list thousands of modules, and a model may have a hundred thousand.
+        own = (
+            format.expected_scheme(self._weight.removesuffix(".weight")) if len(format.schemes) > 1 else None
+        )
         others = [s for s in format.schemes if own is None or (s.coding, s.group) != (own.coding, own.group)]
         errors = []
         for scheme in filter(None, (own, *others)):

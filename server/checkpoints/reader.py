@@ -99,7 +99,7 @@ class Reader:
             breaks = np.flatnonzero((np.diff(places) > 1) | (places[1:] % height == 0)) + 1
             for run in filter(len, np.split(places, breaks)):
                 part = piece.copy(torch.from_numpy(as_stored[run] - start), columns, self.device)
-                runs[int(run[0])] = part.to(dtype) if isinstance(part, Tensor) else part
+                runs[int(run[0])] = part.to(dtype).contiguous() if isinstance(part, Tensor) else part
         joined = [
             packing.join_rows([runs.pop(first) for first in firsts])
             for _, firsts in groupby(sorted(runs), lambda first: first // height)

@@ -1,8 +1,8 @@
 """What every format has: schemes, which its config states, and a way to read a module's codes."""
 
-import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Protocol
 
 import torch
@@ -91,8 +91,11 @@ class Format:
 
 def is_listed(name: str, entries: Iterable[str] | None) -> bool:
     """For lists of modules to leave alone, whose entries are parts of names, and may have wildcards."""
-    patterns = (re.escape(entry).replace(r"\*", ".*") for entry in entries or ())
-    return any(re.search(rf"(^|\.){pattern}($|\.)", name) for pattern in patterns)
+    dotted = f".{name}."
+    return any(
+        fnmatchcase(dotted, f"*.{entry}.*") if "*" in entry else f".{entry}." in dotted
+        for entry in entries or ()
+    )
 
 
 def integer_coding(method: str, bits: int) -> Coding:

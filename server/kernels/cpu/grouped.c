@@ -45,6 +45,19 @@ INLINE unit fp4_as_integers(unit codes) {
 #endif
 }
 
+// E4M3's bits, moved into a float16, stand for 1/256 of its value.
+INLINE eight fp8_over_256(unit codes, int field, int odd) {
+#if __AVX2__ && __F16C__
+    typedef int16_t halves __attribute__((vector_size(32)));
+    const halves evens_first = {0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15};
+    __m256i bits = (__m256i)(__builtin_shuffle((halves)codes, evens_first) << 8 * !field >> 1 & ~0x407f);
+    return _mm256_cvtph_ps(odd ? _mm256_extracti128_si256(bits, 1) : _mm256_castsi256_si128(bits));
+#else
+    signed_unit top = (signed_unit)(codes << (24 - 16 * odd - 8 * field));
+    return (eight)((unit)(top >> 4) & 0x87f00000) * 0x1p112f;
+#endif
+}
+
 // Where in a word `decode` finds an integer.
 INLINE int low_bit(int coding, int field, int odd) {
     return 16 * odd + (coding == FP4 ? field / 2 * 8 : 16 / fields_of(coding) * field);
@@ -56,16 +69,13 @@ INLINE int is_topmost(int coding, int field, int odd) {
 
 // What `decode`'s numbers must be multiplied by. It saves a shift by leaving most integers where they are.
 INLINE float correction(int coding, int field, int odd) {
-    return coding == FP8 || is_topmost(coding, field, odd) ? 1 : 1.f / (1 << low_bit(coding, field, odd));
+    if (coding == FP8) return 256;
+    return is_topmost(coding, field, odd) ? 1 : 1.f / (1 << low_bit(coding, field, odd));
 }
 
 INLINE eight decode(unit codes, const int coding, const int field, const int odd) {
     int low = low_bit(coding, field, odd);
-    if (coding == FP8) {  // It makes no subnormal float, which some processors are slow at.
-        unit top = codes << (24 - low), size = (top >> 4 & 0x07f00000) + (120 << 23);
-        unit is_small = (unit)((eight)size < 0x1p-6f), small = (unit)((eight)size * 2 - 0x1p-6f);
-        return (eight)((is_small & small) | (~is_small & size) | (top & 0x80000000));
-    }
+    if (coding == FP8) return fp8_over_256(codes, field, odd);
     if (coding == FP4) codes = fp4_as_integers(codes >> 4 * (field % 2));
     codes = is_topmost(coding, field, odd) ? codes >> low : codes & (coding == INT4 ? 15 : 255) << low;
     return __builtin_convertvector((signed_unit)codes, eight);
@@ -112,7 +122,7 @@ INLINE void multiply_row(
     const int fields = fields_of(coding);
     const int64_t stride = m->stored / 8, units = m->stored / (16 * fields), shift = m->group_bits - 4;
     const unit *codes = m->codes + row * units;
-    const int chains = tokens == 1 ? 2 : 1;  // one token's even and odd sums do not wait for each other
+    const int chains = tokens == 1 && run > 1 ? 2 : 1;  // sums that do not wait for each other
     eight sums[TILE][2] = {};
     for (int64_t u = 0; u < units; u++, x += 2 * fields) {
         __builtin_prefetch(codes + u + 32);
@@ -131,7 +141,8 @@ INLINE void multiply_row(
             float factor = factors[((u * fields + first) >> shift) * LANES];
 #pragma GCC unroll 4
             for (int i = 0; i < tokens * chains; i++)
-                sums[i / chains][i % chains] += parts[i / chains][i % chains] * factor;
+                sums[i / chains][tokens * run == 1 ? first % 2 : i % chains] +=
+                    parts[i / chains][i % chains] * factor;
         }
     }
 #pragma GCC unroll 4
