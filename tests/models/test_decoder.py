@@ -8,9 +8,10 @@ from unittest import mock
 import pytest
 import torch
 from slotline.server.checkpoints.checkpoint import Checkpoint
+from slotline.server.errors import StartupError
 from slotline.server.kernels import reference
 
-from .direct import ANSWER, PROMPT, load, logprobs
+from .direct import ANSWER, PROMPT, edited_copy, load, logprobs
 from .tiny import NAMES, WINDOW, tiny
 
 SIX = ["linear", "rotate_and_store", "attend", "linear", "linear", "linear"]
@@ -58,8 +59,27 @@ def test_a_mistake_would_fail_even_in_bfloat16(name, mistake):
     assert (logprobs(wrong) - exact).abs().mean() > 3 * rounding
 
 
+@pytest.mark.parametrize(
+    ("name", "settings", "message"),
+    [
+        ("gpt-oss", {"swiglu_limit": 10.0}, "swiglu_limit"),
+        ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("gemma4", {"num_kv_shared_layers": 1}, "no full_attention layer with a cache"),
+        ("gemma4-everything", {"vocab_size_per_layer_input": 100}, "vocab_size_per_layer_input"),
+        ("glm4-moe", {"n_shared_experts": 2}, "n_shared_experts"),
+        ("glm4-moe", {"n_group": 4}, "15 experts from 2 of 4 equal groups"),
+        ("deepseek-v3", {"scoring_func": "softmax"}, "scoring_func"),
+        ("deepseek-v3", {"attention_bias": True}, "attention_bias"),
+    ],
+)
+def test_a_setting_that_is_not_implemented_is_refused(name, settings, message, tmp_path):
+    with pytest.raises(StartupError, match=message):
+        Checkpoint.open(str(edited_copy(tiny(name).folder, tmp_path, **settings)))
+
+
 def test_loading_imports_no_model_code_and_no_compiler():
-    folders = [str(tiny(name).folder) for name in ("llama", "t5", "bloom", "gemma3-multimodal")]
+    names = ("llama", "t5", "bloom", "gemma3-multimodal", "gemma4-everything", "deepseek-v3", "gpt-oss")
+    folders = [str(tiny(name).folder) for name in names]
     # transformers 5.17's config classes import the compiler themselves, so it is counted from after opening.
     program = f"""
 import sys

@@ -1,6 +1,6 @@
 """Checkpoints laid out as published ones are, which is not always as transformers saves them today.
 
-The names are those in published indexes, and the shapes follow the published ones' rule at a tiny size.
+The names are those in indexes and listings of published checkpoints, with their shapes scaled down.
 Loading fails if it misses a tensor, leaves one unread or finds one in another shape.
 """
 
@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import save_file
 
 from .direct import load
-from .tiny import VOCABULARY, tiny
+from .tiny import GEMMA4_EXPERTS, VOCABULARY, tiny
 
 HIDDEN = 240
 TEXT = "model.language_model."
@@ -67,6 +67,53 @@ def hybrid(prefix, inputs, feed_forward):
     return HEAD | ends(prefix) | under(f"{prefix}layers.", layers | under("{0,1,2}.", NORMS | feed_forward))
 
 
+def glm4_moe_lite():
+    """The last layer is for multi-token prediction."""
+    attention = {
+        "q_a_proj.weight": (56, HIDDEN),
+        "q_a_layernorm.weight": (56,),
+        "q_b_proj.weight": (6 * (40 + 24), 56),
+        "kv_a_proj_with_mqa.weight": (72 + 24, HIDDEN),
+        "kv_a_layernorm.weight": (72,),
+        "kv_b_proj.weight": (6 * (40 + 80), 72),
+        "o_proj.weight": (HIDDEN, 480),
+    }
+    router = {"mlp.gate.weight": (7, HIDDEN), "mlp.gate.e_score_correction_bias": (7,)}
+    layers = (
+        under("{0,1,2,3}.", NORMS | under("self_attn.", attention))
+        | mlp("0.mlp", 328)
+        | under("{1,2,3}.", router | ONE_BY_ONE | mlp("mlp.shared_experts", 72))
+        | {"3.{eh_proj,embed_tokens,enorm,hnorm,shared_head.head,shared_head.norm}.weight": (1,)}
+    )
+    return HEAD | ends("model.") | under("model.layers.", layers)
+
+
+def gemma4_with_experts():
+    """The second layer's keys are its values."""
+    every = NORMS | STACKED | mlp("mlp", 328)
+    every |= {
+        "{pre,post}_feedforward_layernorm{,_2}.weight": (HIDDEN,),
+        "{post_feedforward_layernorm_1.weight,router.scale}": (HIDDEN,),
+        "router.proj.weight": (7, HIDDEN),
+        "router.per_expert_scale": (7,),
+        "layer_scalar": (1,),
+    }
+    layers = under("{0,1}.", every)
+    for index, projections, kv_heads, size in ((0, "{k,v}", 2, 80), (1, "k", 1, 96)):
+        attention = {
+            "q_proj.weight": (6 * size, HIDDEN),
+            f"{projections}_proj.weight": (kv_heads * size, HIDDEN),
+            "o_proj.weight": (HIDDEN, 6 * size),
+            "{q,k}_norm.weight": (size,),
+        }
+        layers |= under(f"{index}.self_attn.", attention)
+    return (
+        ends(TEXT)
+        | under(f"{TEXT}layers.", layers)
+        | {"model.embed_vision.embedding_projection.weight": (1,)}
+    )
+
+
 # The tiny model whose config is used, changes to that config, and the tensors.
 LAYOUTS = {
     "qwen3.5": ("qwen3.5-multimodal", {}, hybrid(TEXT, QWEN3_5_INPUTS, mlp("mlp", 328)) | QWEN_UNUSED),
@@ -82,6 +129,8 @@ LAYOUTS = {
         {"mlp_only_layers": []},
         hybrid("model.", QWEN3_NEXT_INPUTS, ONE_BY_ONE | QWEN_SHARED),
     ),
+    "glm4-moe-lite": ("glm4-moe-lite", {"num_nextn_predict_layers": 1}, glm4_moe_lite()),
+    "gemma4-moe": ("gemma4", GEMMA4_EXPERTS, gemma4_with_experts()),
 }
 
 

@@ -96,7 +96,7 @@ _GEMMA4_SMALL = {  # as in E2B
     "hidden_size_per_layer_input": 24,
     "vocab_size_per_layer_input": VOCABULARY,
 }
-_GEMMA4_EXPERTS = {
+GEMMA4_EXPERTS = {
     "enable_moe_block": True,
     "moe_intermediate_size": 72,
     "num_experts": 7,
@@ -183,7 +183,7 @@ _RECIPES = {
     ),
     "gemma4-everything": (
         "gemma4_text",
-        _GEMMA4 | _GEMMA4_SMALL | _GEMMA4_EXPERTS | {"attention_k_eq_v": True},
+        _GEMMA4 | _GEMMA4_SMALL | GEMMA4_EXPERTS | {"attention_k_eq_v": True},
     ),
     "gpt-oss": ("gpt_oss", GPT_OSS),
     "glm4-moe": ("glm4_moe", LLAMA | _GROUPS | {"use_qk_norm": True, "attention_bias": True}),
