@@ -234,13 +234,14 @@ def _attend(
         key_rows = cache + tl.load(slots + tl.minimum(at, end - 1)).to(tl.int64) * (RANK + TURNED)
         latents = _load_columns(key_rows, RANK, WIDTH).to(q.dtype)  # the cache may be FP8
         turned = _load_columns(key_rows + RANK, TURNED, TURNED_WIDTH).to(q.dtype)
-        scores = tl.dot(q_turned, tl.trans(turned), input_precision="tf32x3")
-        scores = tl.dot(q, tl.trans(latents), scores, input_precision="tf32x3")
+        # The precision is for float32, where the faster tf32x3 outgrows a small card's shared memory.
+        scores = tl.dot(q_turned, tl.trans(turned), input_precision="ieee")
+        scores = tl.dot(q, tl.trans(latents), scores, input_precision="ieee")
         scores = tl.where(at[None, :] <= last, scores * FACTOR, -float("inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
         shrink, weights = tl.exp2(top - new_top), tl.exp2(scores - new_top[:, None])
         top, total = new_top, total * shrink + tl.sum(weights, 1)
-        mixed = tl.dot(weights.to(q.dtype), latents, mixed * shrink[:, None], input_precision="tf32x3")
+        mixed = tl.dot(weights.to(q.dtype), latents, mixed * shrink[:, None], input_precision="ieee")
     return normalize((mixed, top, total))
 
 
