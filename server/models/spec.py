@@ -87,7 +87,9 @@ class Mixture:
     router: SigmoidRouter | None = None  # None is a softmax, which `Routing` defines
 
     def __post_init__(self) -> None:
-        groups, top_groups = (self.router.groups, self.router.top_groups) if self.router else (1, 1)
+        if self.router is None:
+            return
+        groups, top_groups = self.router.groups, self.router.top_groups
         if self.experts % groups or top_groups > groups or self.top_k > self.experts // groups * top_groups:
             raise StartupError(
                 f"config.json picks {self.top_k} of {self.experts} experts from {top_groups} of {groups} "
