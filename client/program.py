@@ -4,12 +4,13 @@ from typing import Annotated
 
 import typer
 
+from ._batch.command import batch
 from ._errors import NO_SERVER
 from .commands import commands
 
 
 def new_program(distribution: str) -> typer.Typer:
-    """A program with no commands yet, whose --version is that of the installed `distribution`."""
+    """A program with the client's commands, whose --version is that of the installed `distribution`."""
     program = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
     def print_version(asked: bool) -> None:
@@ -27,12 +28,13 @@ def new_program(distribution: str) -> typer.Typer:
     def slotline(version: Annotated[bool, option] = False) -> None:
         """A gRPC inference service for language models."""
 
+    program.command()(batch)
+    program.add_typer(commands)
     return program
 
 
 def main() -> None:
     program = new_program("slotline-client")
-    program.add_typer(commands)
 
     @program.command(hidden=True, context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
     def serve() -> None:

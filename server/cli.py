@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from slotline.client.commands import commands
 from slotline.client.program import new_program
 from typer.core import TyperCommand
 
@@ -215,9 +214,6 @@ def serve(
     from .app.process import run
 
     raise typer.Exit(run(settings))
-
-
-app.add_typer(commands)
 
 
 def main() -> None:

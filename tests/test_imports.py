@@ -33,6 +33,7 @@ WITHOUT_TORCH = [
     "slotline.server.engine.cache.cache",
     "slotline.server.engine.cache.prefix_tree",
     "slotline.server.cli",
+    "slotline.client._batch.run",
     "slotline.client._bench.run",
     "slotline.client._clients",
     "slotline.client._launch",
