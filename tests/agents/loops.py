@@ -65,16 +65,17 @@ async def litellm(provider):
 
 
 async def instructor(provider):
-    """It has no loop: it streams one forced call into a model, whose validation may ask for another."""
+    """It has no loop: it streams one forced call into a model."""
     import instructor
     import pydantic
 
-    model = pydantic.create_model("get_weather", city=str)
+    # The script calls PartialWeather, which is instructor's name for a Weather that it streams.
+    model, named = (pydantic.create_model(name, city=str) for name in ("Weather", "PartialWeather"))
     client = instructor.from_provider(f"{provider}/{MODEL}")
     messages = [{"role": "user", "content": "How is Oslo for visitors?"}]
     *_, last = client.create_partial(messages=messages, response_model=model)
-    whole = client.create(messages=messages, response_model=model)
-    assert whole.city == last.city
+    whole = client.create(messages=messages, response_model=named)
+    assert whole.city == last.city, (whole, last)
     get_weather(last.city)
 
 

@@ -35,7 +35,7 @@ def _call(name, arguments):
 SCRIPTS = {
     "": "Hello. Goodbye.",
     "tourists": f"<think>\n{THOUGHT}\n</think>\n\n{PREAMBLE}\n{_call('get_weather', ARGUMENTS)}",
-    "visitors": f"<think>\n{THOUGHT}\n</think>\n\n{_call('get_weather', ARGUMENTS)}",
+    "visitors": f"<think>\n{THOUGHT}\n</think>\n\n{_call('PartialWeather', ARGUMENTS)}",
     "script": _call("files.patch", r'{"input": "say \"é\"\n"}'),
     "record": '{"tags": ["x", "x"]}',
     "snow": f"<think>\nCold.\n</think>\n\n{REPORT}",
