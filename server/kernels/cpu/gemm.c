@@ -24,14 +24,17 @@ INLINE void multiply(
     floats out[][2]
 ) {
     floats sums[TILE][2] = {};
-    for (int64_t k = 0; k < depth; k++, ahead += pace)
-#pragma GCC unroll 2
-        for (int half = 0; half < 2; half++) {
-            __builtin_prefetch((const char *)strips[half] + ahead, 0, 2);
+    for (int64_t k = 0; k < depth; k++, ahead += pace) {
+        __builtin_prefetch((const char *)strips[0] + ahead, 0, 2);
+        __builtin_prefetch((const char *)strips[1] + ahead, 0, 2);
+        // Token by token, so that one input is in a register at a time, and no sum has to leave its own.
+        words first = strips[0][k], second = strips[1][k];
 #pragma GCC unroll 8
-            for (int t = 0; t < tokens; t++)
-                sums[t][half] = multiply_add(sums[t][half], strips[half][k], x[t * depth + k]);
+        for (int t = 0; t < tokens; t++) {
+            sums[t][0] = multiply_add(sums[t][0], first, x[t * depth + k]);
+            sums[t][1] = multiply_add(sums[t][1], second, x[t * depth + k]);
         }
+    }
 #pragma GCC unroll 8
     for (int t = 0; t < tokens; t++) out[t][0] = sums[t][0], out[t][1] = sums[t][1];
 }
