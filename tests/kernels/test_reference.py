@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from slotline.server.kernels import reference
 from slotline.server.kernels.interface import Heads, Norm, Scoring, Spans
 from slotline.server.kernels.quantized import FP8
-from slotline.server.kernels.reference import dot_product, products
+from slotline.server.kernels.reference import dot_product, gemm
 
 from .conftest import Target, exact
 
@@ -49,7 +49,7 @@ def test_a_prepared_weight(cpu, count):
 
 def test_a_torch_without_the_packing_operators_keeps_plain_weights(monkeypatch):
     monkeypatch.setattr(torch.ops, "mkldnn", None)
-    assert not products._can_pack.__wrapped__()
+    assert not gemm._can_pack.__wrapped__()
 
 
 @pytest.mark.parametrize("pairs", [8, 3])

@@ -79,7 +79,10 @@ def error_ratio(exchanges, exact, rounded):
 
 
 def test_every_model_type_has_a_tiny_checkpoint():
-    assert {Checkpoint.open(str(tiny(name).folder)).config.model_type for name in NAMES} == set(FAMILIES)
+    configs = [Checkpoint.open(str(tiny(name).folder)).config for name in NAMES]
+    assert {one.model_type for config in configs for one in (config, config.get_text_config())} == set(
+        FAMILIES
+    )
 
 
 @pytest.mark.parametrize("name", NAMES)
