@@ -7,37 +7,45 @@ import socket
 import struct
 from collections import Counter
 from contextlib import suppress
+from types import SimpleNamespace
 
 import grpc
 import uvloop
 from slotline.v1 import inference_pb2 as pb
 from slotline.v1.inference_pb2_grpc import InferenceServiceStub
 
-from tests.soak import requests
+from tests import rough
+from tests.soak import http_callers, requests
+from tests.watched import AUTHORIZED
 
 HANG_SECONDS = 120
+_WRONG_KEY = (("authorization", "Bearer wrong"),)
 
 _SERVED = {"EOS", "STOP", "LENGTH", "RESOURCE_EXHAUSTED"}
 # Each kind's share of the calls in percent, and how it may end. Generation can win any race to stop it.
 KINDS = {
-    "unary": (25, _SERVED),
-    "stream": (25, _SERVED),
-    "abort": (12, _SERVED | {"ABORTED"}),
-    "cancel": (12, _SERVED | {"CANCELLED"}),
-    "deadline": (10, _SERVED | {"DEADLINE_EXCEEDED"}),
-    "drop": (3, _SERVED | {"UNAVAILABLE"}),
-    "stall": (3, _SERVED | {"CANCELLED"}),
-    "bad": (10, {"INVALID_ARGUMENT", "RESOURCE_EXHAUSTED"}),
+    "unary": (16, _SERVED),
+    "stream": (16, _SERVED),
+    "abort": (8, _SERVED | {"ABORTED"}),
+    "cancel": (8, _SERVED | {"CANCELLED"}),
+    "deadline": (6, _SERVED | {"DEADLINE_EXCEEDED"}),
+    "drop": (1.7, _SERVED | {"UNAVAILABLE"}),
+    "unread": (2, _SERVED | {"CANCELLED"}),
+    "bad": (7, {"INVALID_ARGUMENT", "RESOURCE_EXHAUSTED"}),
+    "keyless": (4, {"UNAUTHENTICATED"}),
+    "oversized": (3, {"INVALID_ARGUMENT", "RESOURCE_EXHAUSTED"}),
+    "slow": (2, _SERVED | {"CANCELLED"}),
+    **http_callers.KINDS,
 }
 
 
-def make_calls(target, seed, count, at_once):
+def make_calls(target, http, seed, count, at_once):
     """Returns how many calls had each (kind, ending), and the sums of their usage."""
 
     async def main():
         async with _channel(target) as channel, _channel(target, window=1024) as narrow:
             await channel.channel_ready()
-            callers = Callers(target, channel, narrow)
+            callers = Callers(target, http, channel, narrow)
             return await callers.run(random.Random(seed), count, at_once), callers.usage
 
     return _loop().run_until_complete(main())
@@ -49,14 +57,19 @@ def _loop():
     return uvloop.new_event_loop()
 
 
-class Callers:
+class Callers(http_callers.HttpCallers):
     """A method for each kind. It returns the ending, or raises the call's status."""
 
-    def __init__(self, target, channel, narrow):
+    def __init__(self, target, http, channel, narrow):
+        super().__init__(http)
         self.usage = Counter()
         self._target = target
-        self._stub = InferenceServiceStub(channel)
-        self._narrow_stub = InferenceServiceStub(narrow)
+        self._stub = _stub(channel)
+        self._narrow_stub = _stub(narrow)
+        self._send_bytes = channel.unary_unary(rough.GENERATE)
+        self._send_later = channel.stream_unary(
+            rough.GENERATE, pb.GenerateRequest.SerializeToString, pb.GenerateResponse.FromString
+        )
 
     async def run(self, chance, count, at_once):
         turns = asyncio.Semaphore(at_once)
@@ -65,14 +78,15 @@ class Callers:
             async with turns:
                 return kind, await self._end(getattr(self, kind)(chance))
 
+        async def finish(kind, rest):
+            async with turns:
+                return kind, await self._end(rest)
+
         kinds = chance.choices(list(KINDS), [share for share, _ in KINDS.values()], k=count)
         calls = await asyncio.gather(*(call(kind, random.Random(chance.random())) for kind in kinds))
-        return Counter(
-            [
-                (kind, await self._end(ending) if asyncio.iscoroutine(ending) else ending)
-                for kind, ending in calls
-            ]
-        )
+        late = [(kind, rest) for kind, rest in calls if asyncio.iscoroutine(rest)]
+        endings = await asyncio.gather(*(finish(*each) for each in late))
+        return Counter([*endings, *((kind, ending) for kind, ending in calls if isinstance(ending, str))])
 
     async def _end(self, behaviour):
         try:
@@ -122,18 +136,18 @@ class Callers:
         """The connection is reset in the middle of a stream, with no word from gRPC."""
         request = requests.long(chance)
         async with _Relay(self._target) as relay, _channel(relay.address) as channel:
-            call = InferenceServiceStub(channel).GenerateStream(request)
+            call = _stub(channel).GenerateStream(request)
             early = await _read_some(call, 1)
             relay.reset()
             return self._check(request, early + await _read_some(call))
 
-    async def stall(self, chance):
+    async def unread(self, chance):
         """It stops reading. What it returns reads on, or leaves, once every other call has ended."""
         request = requests.bulky(chance)
         call = self._narrow_stub.GenerateStream(request)
-        return self._wake(chance, request, call, early=await _read_some(call, 1))
+        return self._read_on(chance, request, call, early=await _read_some(call, 1))
 
-    async def _wake(self, chance, request, call, early):
+    async def _read_on(self, chance, request, call, early):
         if chance.random() < 0.5:
             return self._check(request, early + await _read_some(call))
         call.cancel()
@@ -142,6 +156,30 @@ class Callers:
     async def bad(self, chance):
         await self._stub.Generate(requests.bad(chance))
         return "served"
+
+    async def keyless(self, chance):
+        data = requests.oversized(chance)[: 1 << 22]
+        compression = chance.choice([None, grpc.Compression.Gzip])
+        await self._send_bytes(data, metadata=chance.choice([(), _WRONG_KEY]), compression=compression)
+        return "served"
+
+    async def oversized(self, chance):
+        await self._send_bytes(requests.oversized(chance), metadata=AUTHORIZED)
+        return "served"
+
+    async def slow(self, chance):
+        """It sends its headers. What it returns sends the request, or leaves, once the others have ended."""
+        return self._send_on(chance, self._send_later(metadata=AUTHORIZED))
+
+    async def _send_on(self, chance, call):
+        if chance.random() < 0.5:
+            call.cancel()
+            return await _status(call)
+        request = requests.ordinary(chance)
+        with suppress(asyncio.InvalidStateError, grpc.RpcError):  # The server may have given up.
+            await call.write(request)
+            await call.done_writing()
+        return self._check(request, [await call])
 
     def _check(self, request, messages):
         ended = [bool(message.finish_reason) for message in messages]
@@ -156,6 +194,12 @@ class Callers:
             assert count == request.max_new_tokens, "the wrong length"
         self.usage.update(tokens=count, cached=usage.cached_prompt_tokens, preemptions=usage.preemptions)
         return ending.removeprefix("FINISH_REASON_")
+
+
+def _stub(channel):
+    """Its calls carry the key."""
+    methods = vars(InferenceServiceStub(channel)).items()
+    return SimpleNamespace(**{name: functools.partial(call, metadata=AUTHORIZED) for name, call in methods})
 
 
 async def _read_some(call, limit=None):

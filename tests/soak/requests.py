@@ -1,9 +1,11 @@
 """Random requests, good and bad. `chance` is a seeded random.Random."""
 
+import functools
 import math
 
 from slotline.v1 import inference_pb2 as pb
 
+from tests import rough
 from tests.soak.model import CONTEXT, VOCAB
 
 _WORDS = ["sky", "sea", "one", "two", "龘", "🦒", "\n", "<|end|>"]
@@ -56,13 +58,34 @@ def bulky(chance):
 
 
 def bad(chance):
-    if chance.random() < 0.01:
-        return pb.GenerateRequest(prompt="a" * (3 << 20))
     return pb.GenerateRequest(**chance.choice(_BAD))
 
 
+def oversized(chance):
+    """As bytes. The dearest to send and to refuse are the rarest."""
+    return chance.choices(_oversized(), [200, 200, 4, 1, 1])[0]
+
+
+@functools.cache
+def _oversized():
+    texts = [pb.GenerateRequest(prompt="a" * size).SerializeToString() for size in (2000, 3 << 20, 17 << 20)]
+    return [rough.empty_messages(5000), *texts, rough.empty_messages(1_000_000)]
+
+
+def http(chance):
+    """A path and a body."""
+    body = {"max_tokens": chance.randint(1, 12), "ignore_eos": True, "n": chance.choice([1, 1, 1, 2])}
+    if chance.random() < 0.5:
+        return rough.TEXT, body | {"prompt": _text(chance)}
+    return rough.CHAT, body | {"messages": [{"role": "user", "content": _text(chance)}]}
+
+
+def _text(chance):
+    return chance.choice(_PREFIXES) + " ".join(chance.choices(_WORDS, k=chance.randint(1, 24)))
+
+
 def _with_input(chance):
-    text = chance.choice(_PREFIXES) + " ".join(chance.choices(_WORDS, k=chance.randint(1, 24)))
+    text = _text(chance)
     inputs = [
         {"prompt": text},
         {"chat": {"messages": [{"role": "user", "content": text}]}},

@@ -10,17 +10,20 @@ from concurrent.futures import ProcessPoolExecutor, wait
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import psutil
 from slotline.v1 import inference_pb2 as pb
 
-from tests.serving import PATIENCE, serve_process
+from tests.serving import PATIENCE
 from tests.soak import callers, model
+from tests.soak.quiet import QuietStream
+from tests.watched import serve_watched
 
-_RUNNING, _WAITING = 12, 20
-_FLAGS = ("--kv-slots", 1024, "--step-tokens", 128, "--max-running", _RUNNING, "--max-waiting", _WAITING)
-CALLS_PER_ROUND = 1000
+_RUNNING, _WAITING = 24, 24
+_FLAGS = ("--kv-slots", 2048, "--step-tokens", 256, "--max-running", _RUNNING, "--max-waiting", _WAITING)
+# Short enough that slow senders and readers meet them within a round.
+_LIMITS = {"ARRIVAL_SECONDS": 3, "UNREAD_SECONDS": 2}
+CALLS_PER_ROUND = 2000
 # Callers at once: enough to keep a queue, and ten times what the server can hold.
-_STEADY, _FLOOD = 16, 10 * (_RUNNING + _WAITING)
+_STEADY, _FLOOD = 32, 10 * (_RUNNING + _WAITING)
 
 
 @dataclass
@@ -31,12 +34,15 @@ class Findings:
     usage: Counter = field(default_factory=Counter)
     health_seconds: list = field(default_factory=list)
     flood_health_seconds: list = field(default_factory=list)  # those asked during a flood
-    host_mib: list = field(default_factory=list)  # the server's resident memory, after each round
+    quiet: Counter = field(default_factory=Counter)  # the quiet stream's endings
+    # The server's memory after each round.
+    live_mib: list = field(default_factory=list)
+    resident_mib: list = field(default_factory=list)
     gpu_mib: list = field(default_factory=list)
     faults: list = field(default_factory=list)  # none of which depends on speed
 
 
-def soak(rounds, seed, clients):
+def soak(rounds, seed, clients, family=None, leak=0, calls=CALLS_PER_ROUND):
     """A round keeps the server busy, floods it with ten times what it holds, and lets it go idle.
 
     The seed fixes every request, and how its caller behaves. The order of arrival is the machine's.
@@ -45,36 +51,52 @@ def soak(rounds, seed, clients):
     with (
         tempfile.TemporaryDirectory() as folder,
         ProcessPoolExecutor(clients, multiprocessing.get_context("spawn")) as pool,
-        serve_process(model.save(Path(folder)), "--random-weights", *_FLAGS) as server,
+        serve_watched(
+            model.save(Path(folder), family),
+            *(*_FLAGS, "--dtype", "float32"),
+            limits=_LIMITS,
+            leak=leak,
+            env={"OMP_NUM_THREADS": "1"},  # A step is too small to share.
+        ) as server,
     ):
         findings.device = server.health().model.device
+        quiet = QuietStream(server)
+        findings.quiet = quiet.endings
         began = time.monotonic()
         for number in range(rounds):
-            for count, at_once in ((CALLS_PER_ROUND - _FLOOD, _STEADY), (_FLOOD, _FLOOD)):
+            for count, at_once in ((calls - _FLOOD, _STEADY), (_FLOOD, _FLOOD)):
                 shares = zip(_split(count, clients), _split(at_once, clients), strict=True)
                 jobs = [
-                    pool.submit(callers.make_calls, server.target, f"{seed} {number} {count} {i}", *share)
+                    pool.submit(
+                        callers.make_calls, server.target, server.http, f"{seed} {number} {count} {i}", *share
+                    )
                     for i, share in enumerate(shares)
                 ]
-                waits = _ask_health(server, until=jobs)
+                with quiet:
+                    waits = _ask_health(server, until=jobs)
                 findings.health_seconds += waits
                 findings.flood_health_seconds += waits if at_once == _FLOOD else []
                 for job in jobs:
                     endings, usage = job.result()
                     findings.endings += endings
                     findings.usage += usage
-            findings.faults = _wrong_endings(findings.endings) + _leaks(server)
-            findings.host_mib.append(psutil.Process(server.process.pid).memory_info().rss / 2**20)
+            findings.faults = _wrong_endings(findings.endings) + _disturbed(quiet.endings) + _leaks(server)
+            memory = server.memory()
+            findings.live_mib.append(memory.live_mib)
+            findings.resident_mib.append(memory.resident_mib)
             if findings.device.startswith("cuda"):
                 findings.gpu_mib.append(_gpu_mib())
             findings.seconds = time.monotonic() - began
-            print(f"Round {number + 1} ended at {findings.seconds:.1f} s", flush=True)
+            print(
+                f"Round {number + 1} ended at {findings.seconds:.1f} s, with {memory.live_mib:.1f} MiB live",
+                flush=True,
+            )
             if findings.faults:
                 break
         server.process.terminate()
         if code := server.process.wait(PATIENCE):
             findings.faults.append(f"The server exited with {code}")
-        if complaint := re.search(r"^.*(ERROR|Traceback).*(\n.*){0,30}", server.log, re.M):
+        if complaint := re.search(r"(ERROR|Traceback).*(\n.*){0,30}", server.log):
             findings.faults.append(f"The server logged:\n{complaint[0]}")
     return findings
 
@@ -84,9 +106,9 @@ def _split(total, parts):
 
 
 def _ask_health(server, until):
-    """Asks every 10 ms whether or not the last has answered, so that a pause counts for all of its length."""
+    """Asks every 20 ms whether or not the last has answered, so that a pause counts for all of its length."""
     calls, waits = [], []
-    while wait(until, timeout=0.01).not_done:
+    while wait(until, timeout=0.02).not_done:
         asked = time.monotonic()
         calls.append(server.inference.Health.future(pb.HealthRequest(), timeout=PATIENCE))
         calls[-1].add_done_callback(lambda _, asked=asked: waits.append(time.monotonic() - asked))
@@ -105,12 +127,21 @@ def _wrong_endings(endings):
     ]
 
 
+def _disturbed(endings):
+    """A full queue may refuse it, as it does anyone."""
+    wrong = endings.keys() - {"same", "RESOURCE_EXHAUSTED"}
+    faults = [f"{endings[ending]} quiet streams: {ending}" for ending in wrong]
+    return faults if endings["same"] or faults else ["No quiet stream was served"]
+
+
 def _leaks(server):
     """The server learns of the last cancels a moment after their callers have left."""
     deadline = time.monotonic() + callers.HANG_SECONDS
-    while not server.is_idle():
+    while not server.is_idle() or server.memory().counted_bytes:
         if time.monotonic() > deadline:
-            return [f"With no call open, the load is:\n{server.health().load}"]
+            return [
+                f"With no call open, there is {server.memory()}, and the load is:\n{server.health().load}"
+            ]
         time.sleep(0.01)
     return []
 
