@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator, Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
+from pydantic_core import to_json
 
 from .. import limits
 from ..errors import invalid
@@ -185,14 +186,14 @@ class ChatCompletion(ChatFields, Completion):
         message: dict[str, Any] = {} if self.stream else {"role": "assistant"}
         pieces: list[str] = []
         thought: list[str] = []
-        logprobs: list[dict[str, Any]] = []
+        logprobs: list[bytes] = []  # Encoded as they come: all at once, they would hold up the event loop.
         token_ids: list[int] = []
         tool_calls = 0
         async for delta in call:
             pieces.append(delta.text)
             thought.append(delta.reasoning)
             token_ids += delta.token_ids
-            logprobs += map(chats.logprob, delta.logprobs)
+            logprobs += (to_json(chats.logprob(entry)) for entry in delta.logprobs)
             for tool_call in delta.tool_calls:
                 position = {"index": tool_calls} if self.stream else {}
                 message.setdefault("tool_calls", []).append(position | self._tool_call(tool_call))
@@ -204,7 +205,7 @@ class ChatCompletion(ChatFields, Completion):
                 yield {
                     "index": index,
                     "delta" if self.stream else "message": message,
-                    "logprobs": {"content": logprobs} if self.logprobs else None,
+                    "logprobs": b'{"content":[%b]}' % b",".join(logprobs) if self.logprobs else None,
                     "finish_reason": finish_reason(delta.finish),
                     **({"token_ids": token_ids} if self.return_token_ids else {}),
                 }

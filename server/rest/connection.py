@@ -29,6 +29,9 @@ class Connection(HttpToolsProtocol):
 
     def __init__(self, telemetry: Telemetry, spare: dict["Connection", None], most: int, **uvicorn: Any):
         """`spare` is shared: the connections that have no whole request to answer, the oldest first."""
+        # The parser hands over a body's chunks without running any Python, as one read can hold 40,000.
+        self._chunks: list[bytes] = []
+        self.on_body = self._chunks.append  # type: ignore[assignment, method-assign]
         super().__init__(**uvicorn)
         self._telemetry = telemetry
         self._spare = spare
@@ -66,6 +69,7 @@ class Connection(HttpToolsProtocol):
         self._spare.pop(self, None)
         self._forget_pipeline()
         self._unset_keepalive_if_required()
+        self._chunks.clear()
         super().connection_lost(exc)
 
     def pause_writing(self) -> None:
@@ -82,6 +86,7 @@ class Connection(HttpToolsProtocol):
         self._unparsed += len(data)
         try:
             self._parse(data)
+            self._pass_on_body()
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             invalid = RouteError(400, Code.INVALID_ARGUMENT, "the request is not valid HTTP/1.1")
             return self._refuse(self._refusal or invalid)
@@ -103,6 +108,19 @@ class Connection(HttpToolsProtocol):
                 data, self._without_upgrade = self._without_upgrade + data[upgrade.args[0] :], b""
                 self.parser = httptools.HttpRequestParser(self)
                 self.parser.set_dangerous_leniencies(lenient_data_after_close=True)
+
+    def _pass_on_body(self) -> None:
+        if not self._chunks:
+            return
+        body, self._unparsed = b"".join(self._chunks), 0
+        self._chunks.clear()
+        if self.cycle.response_complete:  # The rest of a refused body earns no time, and has one read a turn.
+            self.flow.pause_reading()
+            self.loop.call_soon(self.flow.resume_reading)
+        else:
+            earned = len(body) / limits.BODY_BYTES_PER_SECOND
+            self._receive_by = min(self._receive_by + earned, time.monotonic() + limits.ARRIVAL_SECONDS)
+            super().on_body(body)
 
     # What the parser calls. An exception stops it.
 
@@ -134,16 +152,10 @@ class Connection(HttpToolsProtocol):
             start = b"%b %b HTTP/%b" % (self.parser.get_method(), self.url, version)
             self._without_upgrade = _head(start, (pair for pair in self.headers if pair[0] != b"upgrade"))
 
-    def on_body(self, body: bytes) -> None:
-        self._unparsed = 0
-        if not self.cycle.response_complete:  # The rest of a refused body earns no time.
-            earned = len(body) / limits.BODY_BYTES_PER_SECOND
-            self._receive_by = min(self._receive_by + earned, time.monotonic() + limits.ARRIVAL_SECONDS)
-            super().on_body(body)
-
     def on_message_complete(self) -> None:
         if self.parser.should_upgrade():
             return
+        self._pass_on_body()
         self._receive_by = math.inf
         if not self.cycle.response_complete:
             self._spare.pop(self, None)

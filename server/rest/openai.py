@@ -124,10 +124,10 @@ class Completion(CommonFields, Api):
             start = first_head
             async for part in self.choice(index, call, model):
                 if self.stream:
-                    await reply.event(start + to_json(part) + tail)
+                    await reply.event(start + _encode(part) + tail)
                     start = head
                 else:
-                    wholes[index] = to_json(part)
+                    wholes[index] = _encode(part)
 
         if self.stream:
             await reply.open_stream()
@@ -151,6 +151,13 @@ class Completion(CommonFields, Api):
             "prompt_tokens_details": {"cached_tokens": sum(usage.cached_prompt_tokens for usage in prompts)},
             "completion_tokens_details": {"reasoning_tokens": sum(c.usage.reasoning_tokens for c in calls)},
         }
+
+
+def _encode(choice: dict[str, Any]) -> bytes:
+    """Its logprobs may be JSON already."""
+    if not isinstance(choice.get("logprobs"), bytes):
+        return to_json(choice)
+    return b'%b,"logprobs":%b}' % (to_json(choice, exclude={"logprobs"})[:-1], choice["logprobs"])
 
 
 async def _together(work: Iterable[Coroutine[Any, Any, None]]) -> None:

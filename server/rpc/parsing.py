@@ -1,5 +1,6 @@
 """Parses a request's bytes, once it is known what that will cost. Two bytes can become eighty."""
 
+import time
 from functools import partial
 from typing import Any, TypeVar
 
@@ -47,6 +48,8 @@ def _count(data: bytes, descriptor: Any) -> tuple[int, int]:
         while at < end:
             if (fields := fields + 1) > limits.OBJECTS:
                 raise _too_large(f"{limits.OBJECTS} fields")
+            if not fields % 1024:
+                time.sleep(0.001)  # Each of a step's calls to torch would otherwise wait for the GIL.
             key, at = _varint(data, at)
             if key & 7 == _VARINT:
                 _, at = _varint(data, at)
