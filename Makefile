@@ -21,7 +21,7 @@ PROTOC = PATH="$(SCRIPTS):$$PATH" $(PYTHON) -m grpc_tools.protoc -I proto $(PROT
 
 NODE_MODULES := $(addsuffix /node_modules/.package-lock.json,examples/node tests/interop)
 
-.PHONY: help install run test test-interop test-agents test-gpu soak bench bench-cpu bench-extraction lint stubs build/path
+.PHONY: help install run test test-interop test-agents test-gpu soak bench bench-cpu bench-extraction bench-limits lint stubs build/path
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /make \1: /p' Makefile
@@ -46,7 +46,7 @@ test-gpu: $(READY) ## Run the tests that need a GPU, and fail if there is none
 	@$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch finds no CUDA device')"
 	$(PYTHON) -m pytest -m gpu $(ARGS)
 
-soak: $(READY) ## Put a server through 20,000 rough calls: [ARGS="--rounds N --seed N"]
+soak: $(READY) ## Put a server through 20,000 rough calls: [ARGS="--rounds N --seed N --model NAME"]
 	OMP_WAIT_POLICY=PASSIVE $(PYTHON) -m tests.soak $(ARGS)
 
 bench: $(READY) ## Measure the table of docs/performance.md on a GPU
@@ -57,6 +57,10 @@ bench-cpu: $(READY) ## Measure the CPU figures of docs/performance.md, beside tr
 
 bench-extraction: $(READY) ## Count the right values extracted with and without a constraint: [ARGS="WAY ..."]
 	$(PYTHON) -m benchmarks.extraction $(ARGS)
+
+bench-limits: $(READY) ## Measure how rough calls stall a quiet stream, and how costs grow with each input
+	$(PYTHON) -m benchmarks.stalls
+	$(PYTHON) -m benchmarks.scaling
 
 lint: $(READY) ## Check style, types, the contract, its stubs and the import direction
 	$(PYTHON) -m ruff check .
