@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 def flag(name: str, help: str, **settings: Any) -> Any:
     """An option that also reads SLOTLINE_ plus its name from the environment."""
-    variable = "SLOTLINE_" + name.removeprefix("--").replace("-", "_").upper()
+    variable = "SLOTLINE_" + name.removeprefix("--").partition("/")[0].replace("-", "_").upper()
     return typer.Option(name, envvar=variable, help=help, **settings)
 
 

@@ -21,15 +21,24 @@ def print_json(message: Message) -> None:
 
 
 def print_pieces(pieces: Iterator[GenerateResponse], whole: GenerateResponse, *, quiet: bool = False) -> None:
-    """Prints text as it comes. `whole` gathers the pieces, so that an interrupted caller still has them."""
+    """Prints text as it comes, and the thought on standard error, so that a pipe gets only the answer.
+
+    `whole` gathers the pieces, so that an interrupted caller still has them.
+    """
+    in_thought = False
     try:
         for piece in pieces:
-            text = whole.text + piece.text
+            text, reasoning = whole.text + piece.text, whole.reasoning + piece.reasoning
             whole.MergeFrom(piece)
-            whole.text = text
+            whole.text, whole.reasoning = text, reasoning
             if not quiet:
+                ends_thought = piece.text and (in_thought or piece.reasoning)
+                print(piece.reasoning, end="\n\n" if ends_thought else "", file=sys.stderr, flush=True)
                 print(piece.text, end="", flush=True)
+                in_thought = (in_thought or bool(piece.reasoning)) and not piece.text
     finally:
+        if in_thought:
+            print(file=sys.stderr)
         if whole.text and not quiet:
             print(flush=True)
 
@@ -54,7 +63,7 @@ def converse(client: Client, common: Common, system: str | None, **options: Unpa
         if common.json:
             print_json(answer)
         if answer.text:
-            messages = [*turn, {"role": "assistant", "content": answer.text}]
+            messages = [*turn, {"role": "assistant", "content": answer.text, "reasoning": answer.reasoning}]
 
 
 def _lines() -> Iterator[str]:

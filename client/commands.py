@@ -22,6 +22,14 @@ Seed = Annotated[int | None, flag("--seed", "Makes sampling repeatable.", min=0,
 Wait = Annotated[
     float, flag("--wait", "Wait up to this long for the server to be SERVING.", metavar="SECONDS", min=0)
 ]
+Thinking = Annotated[
+    bool | None, flag("--thinking/--no-thinking", "Whether it thinks first. Default: the template's choice.")
+]
+ReasoningEffort = Annotated[
+    str | None,
+    flag("--reasoning-effort", "none, minimal, low, medium, high, xhigh or max.", metavar="EFFORT"),
+]
+MaxReasoningTokens = Annotated[int | None, flag("--max-reasoning-tokens", "The longest thought.", **_UINT32)]
 _constraint = functools.partial(flag, rich_help_panel="The answer's form (at most one)")
 
 
@@ -35,6 +43,9 @@ def generate(
     temperature: Temperature = None,
     top_p: TopP = None,
     seed: Seed = None,
+    thinking: Thinking = None,
+    reasoning_effort: ReasoningEffort = None,
+    max_reasoning_tokens: MaxReasoningTokens = None,
     stop: Annotated[list[str] | None, flag("--stop", "End the answer before this text. Repeatable.")] = None,
     request_id: Annotated[str | None, flag("--request-id", "The id that `slotline abort` needs.")] = None,
     json_schema: Annotated[
@@ -56,6 +67,13 @@ def generate(
 
     text = sys.stdin.buffer.read().decode("utf-8-sig") if prompt == "-" else prompt
     sampling = {"temperature": temperature, "top_p": top_p, "seed": seed}
+    thought = {
+        "thinking": thinking,
+        "reasoning_effort": reasoning_effort,
+        "max_reasoning_tokens": max_reasoning_tokens,
+    }
+    if not chat and any(value is not None for value in thought.values()):
+        raise CommandError("only a chat has a thought: add --chat")
     if json_schema is not None and not json_schema.lstrip().startswith("{"):
         json_schema = _read_text("--json-schema", Path(json_schema))
     grammar = _read_text("--lark-grammar", lark_grammar) if lark_grammar else None
@@ -64,7 +82,14 @@ def generate(
         raise CommandError("give only one of --json-schema, --regex, --choice and --lark-grammar")
     request = generate_request(
         [{"role": "user", "content": text}] if chat else text,
-        {"max_new_tokens": max_new_tokens, "stop": stop, "request_id": request_id, **sampling, **form},
+        {
+            "max_new_tokens": max_new_tokens,
+            "stop": stop,
+            "request_id": request_id,
+            **sampling,
+            **thought,
+            **form,
+        },
     )
     with common.connect() as client:
         if common.json:
@@ -92,6 +117,9 @@ def chat(
     temperature: Temperature = None,
     top_p: TopP = None,
     seed: Seed = None,
+    thinking: Thinking = None,
+    reasoning_effort: ReasoningEffort = None,
+    max_reasoning_tokens: MaxReasoningTokens = None,
 ) -> None:
     """Talk with the model. Ctrl-C stops an answer and keeps the conversation; Ctrl-D leaves."""
     from ._health import require_serving
@@ -110,6 +138,9 @@ def chat(
             temperature=temperature,
             top_p=top_p,
             seed=seed,
+            thinking=thinking,
+            reasoning_effort=reasoning_effort,
+            max_reasoning_tokens=max_reasoning_tokens,
         )
 
 

@@ -99,6 +99,7 @@ def joined(messages):
     for message in messages:
         whole.MergeFrom(message)
     whole.text = "".join(message.text for message in messages)
+    whole.reasoning = "".join(message.reasoning for message in messages)
     return whole
 
 

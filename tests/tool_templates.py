@@ -1,19 +1,6 @@
 """Small chat templates that write tools and calls as three families of checkpoints do."""
 
-from pathlib import Path
-
-import pytest
-from slotline.server.text.tools import formats
-
 from tests import folders
-
-
-def real_template(name):
-    """A published checkpoint's template. They are not ours to copy, so they lie beside the checkout."""
-    file = Path(__file__).parents[2] / "shared" / "templates" / f"{name}.jinja"
-    if not file.exists():
-        pytest.skip(f"needs the published template at {file}")
-    return file.read_text(encoding="utf-8")
 
 
 def _template(tools, calls, result):
@@ -53,11 +40,11 @@ TEMPLATES = {
         _MISTRAL_RESULT,
     ),
 }
-FORMATS = {
-    "hermes": formats.Hermes(),
-    "llama3": formats.Llama3(),
-    "mistral": formats.MistralList(),
-    "mistral-named": formats.MistralNamed(),
+MARKERS = {
+    "hermes": ["<tool_call>", "</tool_call>"],
+    "llama3": ["<|python_tag|>"],
+    "mistral": ["[TOOL_CALLS]"],
+    "mistral-named": ["[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"],
 }
 
 
@@ -67,7 +54,7 @@ def save_tool_model(folder, family):
 
     folders.add_sentencepiece(folders.save_llama(folder, vocab_size=352))
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    tokenizer.add_tokens(list(FORMATS[family].markers), special_tokens=family != "hermes")
+    tokenizer.add_tokens(MARKERS[family], special_tokens=family != "hermes")
     tokenizer.chat_template = TEMPLATES[family]
     tokenizer.save_pretrained(folder)
     return folder

@@ -62,7 +62,8 @@ def _load(settings: Settings, on_loss: Callable[[str], None]) -> Loaded:
     tokenizer = load_tokenizer(checkpoint, settings.tokenizer, settings.trust_remote_code)
     chat_template = load_chat_template(tokenizer, settings.chat_template)
     vocab_size = checkpoint.spec.vocab_size
-    eos_ids = find_eos_ids(checkpoint.eos_ids, tokenizer, settings.eos_tokens, vocab_size)
+    call_ends = chat_template.format.turn_ends if chat_template else []
+    eos_ids = find_eos_ids([*checkpoint.eos_ids, *call_ends], tokenizer, settings.eos_tokens, vocab_size)
     defaults = Defaults(checkpoint.generation_config, vocab_size, eos_ids, tokenizer is not None)
     if tokenizer is None:
         log.info("%s has no tokenizer, so it takes and returns token ids only", settings.model)

@@ -224,6 +224,7 @@ class Call:
         if self.request is None:
             return Finish(self.reason, "", self.usage, self.timing, seed=None)
         self.reason = self._transcript.finish_reason(self.reason)
+        self.usage.reasoning_tokens = self._transcript.reasoning_tokens
         stops, sampling = self._transcript.stops, self.request.sampling
         seed = sampling.seed if sampling.temperature else None
         broke = self.reason is FinishReason.STOP and self._transcript.stop_broke_constraint()

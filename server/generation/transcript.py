@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from ..engine.request import Request, Score
 from ..errors import CallError
+from ..text.answers.thoughts import Place, ThoughtReader
 from ..text.constraints.matcher import Matcher
-from ..text.conversation import Chat
+from ..text.constraints.thought_limit import ThoughtLimit
 from ..text.detokenizer import Detokenizer
 from ..text.stops import StopScanner
-from ..text.tools.scanner import ToolCallScanner
 from .delta import Delta, FinishReason, TokenLogprob
 from .model import ServedModel
 from .query import Query
@@ -24,7 +24,11 @@ class Transcript:
         self.ids: list[int] = []
         self.scores: list[Score] = []  # of the ids not yet taken
         self.prompt_scores: list[Score] = []  # not yet taken
-        constrained = isinstance(request.constraint, Matcher)
+        masks = (
+            request.constraint.inner if isinstance(request.constraint, ThoughtLimit) else request.constraint
+        )
+        self._matcher = masks if isinstance(masks, Matcher) else None
+        constrained = self._matcher is not None
         # The checkpoint's stop strings end only a free answer: a constraint decides where its own ends.
         strings = [
             *query.stop_strings,
@@ -35,17 +39,21 @@ class Transcript:
         self._taken = 0
         self._prompt_taken = 1  # the first token has no score
         self._scores_per_delta = _LOGPROBS_PER_DELTA // (1 + request.top_logprobs)
-        self._spellings = self._detokenizer = self._tool_calls = with_markers = None
-        if isinstance(query.input, Chat) and query.input.tools:
-            tools = model.require_chat_template().tools
-            self._tool_calls = ToolCallScanner(tools.require_format(), query.input)
-            with_markers = None if query.keep_special_tokens else tools.spellings
-        if model.tokenizer is not None:
-            context = () if model.info.encoder_decoder else request.prompt
-            if constrained:  # The text is what was matched, to its first space.
-                context = model.tokenizer.anchor
-            self._detokenizer = Detokenizer(model.tokenizer, query.keep_special_tokens, context, with_markers)
-            self._spellings = model.tokenizer.spellings(keep_special=True)
+        self._reasoning: list[str] = []  # not yet taken
+        self._spellings = self._detokenizer = self._thought = self._tool_calls = None
+        if model.tokenizer is None:
+            return
+        chat, context = query.chat, () if model.info.encoder_decoder else request.prompt
+        if constrained:  # The text is what was matched, to its first space.
+            context = model.tokenizer.anchor
+        format = model.require_chat_template().format if chat else None
+        with_markers = format.spellings(chat) if format and chat and not query.keep_special_tokens else None
+        self._detokenizer = Detokenizer(model.tokenizer, query.keep_special_tokens, context, with_markers)
+        self._spellings = model.tokenizer.spellings(keep_special=True)
+        if format and chat:
+            self._tool_calls = format.call_parser(chat) if chat.tools else None
+            if format.thought and (place := format.place(chat, request.prompt)) is not Place.ANSWER:
+                self._thought = ThoughtReader(format.thought, place, self._detokenizer)
 
     @property
     def has_news(self) -> bool:
@@ -53,15 +61,19 @@ class Transcript:
 
     @property
     def constraint_error(self) -> CallError | None:
-        matcher = self._request.constraint
-        return matcher.error if isinstance(matcher, Matcher) else None
+        return self._matcher.error if self._matcher else None
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return self._thought.tokens if self._thought else 0
 
     def scan(self, token: int) -> bool:
         """Looks for stop strings, after each token. Returns whether this one completes a match."""
         assert self.stops is not None
         assert self._detokenizer is not None
         # A stop id has ended the answer already.
-        special = "" if token in self._request.stop_ids else self._detokenizer.left_out(token)
+        unseen = token in self._request.stop_ids or (self._thought and self._thought.parser.thinking)
+        special = "" if unseen else self._detokenizer.left_out(token)
         self.stops.add(self._decode([token]), len(self.ids) > self._request.min_new_tokens, special)
         return bool(self.stops.match)
 
@@ -86,9 +98,14 @@ class Transcript:
             final = ended and not self.has_news
             delta.text = self._decode(delta.token_ids) if self.stops is None else self.stops.take(final)
             if final and not (self.stops and self.stops.match):
-                delta.text += self._detokenizer.flush()
+                delta.text += (
+                    self._answer(self._thought.flush()) if self._thought else self._detokenizer.flush()
+                )
+            if self._reasoning:
+                delta.reasoning, self._reasoning = "".join(self._reasoning), []
             if self._tool_calls is not None:
-                delta.text, delta.tool_calls = self._tool_calls.add(delta.text, final)
+                stop = self.stops.match if self.stops else ""
+                delta.text, delta.tool_calls = self._tool_calls.add(delta.text, final, stop)
         return delta
 
     def finish_reason(self, reason: FinishReason) -> FinishReason:
@@ -98,8 +115,7 @@ class Transcript:
 
     def stop_broke_constraint(self) -> bool:
         """Whether the text before the stop that ended it is only the start of what its constraint allows."""
-        matcher = self._request.constraint
-        if not isinstance(matcher, Matcher):
+        if (matcher := self._matcher) is None:
             return False
         if self.stops is None or not self.stops.match:
             return not matcher.could_end(self.ids[:-1], "")
@@ -109,9 +125,15 @@ class Transcript:
         return not matcher.could_end(*self._detokenizer.without(self.ids, self.stops.cut))
 
     def _decode(self, ids: Sequence[int]) -> str:
+        """Returns the answer's text, and keeps the thought's for the next delta."""
         assert self._detokenizer is not None
-        # A stop id can only be the last token, and has no text.
-        return self._detokenizer.add(ids[:-1] if ids and ids[-1] in self._request.stop_ids else ids)
+        if ids and ids[-1] in self._request.stop_ids:  # It can only be the last token, and has no text.
+            ids = ids[:-1]
+        return self._answer(self._thought.add(ids)) if self._thought else self._detokenizer.add(ids)
+
+    def _answer(self, parts: tuple[str, str]) -> str:
+        self._reasoning.append(parts[0])
+        return parts[1]
 
     def _take_logprobs(self, ids: Sequence[int], scores: list[Score]) -> list[TokenLogprob]:
         logprobs = [

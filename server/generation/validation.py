@@ -17,7 +17,10 @@ from ..engine.options import EngineInfo
 from ..engine.request import Request, Sampling
 from ..errors import ContextLengthError, FieldPath, invalid
 from ..security import Caller
+from ..text.answers.thoughts import Place
 from ..text.constraints import grammars
+from ..text.constraints.matcher import Matcher
+from ..text.constraints.thought_limit import ThoughtLimit
 from ..text.conversation import Chat
 from . import texts
 from .model import ServedModel
@@ -74,7 +77,7 @@ def prepare(caller: Caller, queries: Sequence[Query], model: ServedModel) -> asy
     """The slow part, which a short, unconstrained query skips. Cancelling the future abandons the work."""
     first = queries[0]
     prompt = _tokens(first, model)
-    if prompt.done() and len(queries) == 1 and not grammars.constrained_field(first.constraint, first.chat):
+    if prompt.done() and len(queries) == 1 and first.constraint is None and first.chat is None:
         return _done([_build_request(caller, first, _fit_prompt(first, prompt.result(), model), model)])
     task = asyncio.create_task(_prepare_each(caller, queries, prompt, model))
     task.add_done_callback(lambda _: prompt.cancel())  # The task may be cancelled before it awaits it.
@@ -89,19 +92,29 @@ async def _prepare_each(
     for _, (first, *others) in groupby(queries, key=lambda query: id(query.input)):
         ids = _fit_prompt(first, await (_tokens(first, model) if requests else first_prompt), model)
         request, matcher = _build_request(caller, first, ids, model), None
+        format = model.require_chat_template().format if first.chat else None
+        place = format.place(first.chat, ids) if format and first.chat else Place.ANSWER
         if field := grammars.constrained_field(first.constraint, first.chat):
-            tools = model.chat_template.tools if model.chat_template else None
             matcher = await model.require_compiler(field).compile(
-                first.constraint, first.chat, first.stop_ids, field, tools, request.cache_salt
+                first.constraint, first.chat, first.stop_ids, field, format, place, request.cache_salt
             )
-        requests.append(dataclasses.replace(request, constraint=matcher) if matcher else request)
+        requests.append(_constrain(request, first, matcher, model))
         for query in others:
             await asyncio.sleep(0)
             request = _build_request(caller, query, ids, model)
-            requests.append(dataclasses.replace(request, constraint=matcher.copy()) if matcher else request)
+            requests.append(_constrain(request, query, matcher and matcher.copy(), model))
         if len(requests) < len(queries):
             await asyncio.sleep(0)
     return requests
+
+
+def _constrain(request: Request, query: Query, matcher: Matcher | None, model: ServedModel) -> Request:
+    constraint, chat = matcher or request.constraint, query.chat
+    if chat and chat.max_reasoning_tokens is not None and chat.max_reasoning_tokens < request.max_new_tokens:
+        format = model.require_chat_template().format
+        if (place := format.place(chat, request.prompt)) in (Place.START, Place.THOUGHT):
+            constraint = ThoughtLimit(format, chat, place, model.info.vocab_size, constraint)
+    return dataclasses.replace(request, constraint=constraint)
 
 
 def _tokens(query: Query, model: ServedModel) -> asyncio.Future[Any]:

@@ -2,48 +2,92 @@
 
 import inspect
 import json
+import logging
 import re
 import sys
-from collections.abc import Callable, Container
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 from .. import limits
 from ..errors import CallError, invalid, quote
-from .conversation import Chat, Message
+from . import history, tools
+from .answers.formats import HERMES
+from .answers.recognition import AnswerFormat
+from .conversation import Chat, Message, Tool, ToolCall
 from .json_text import read_object
+from .probes import ANSWER, QUESTION, TOOL, Turn
 from .special_tokens import SpecialTokenGuard
+from .thinking import ThinkingSwitches
 from .tokenizer import Tokenizer
-from .tools import inputs
-from .tools.support import ToolSupport, ignored_tools
+
+log = logging.getLogger(__name__)
 
 _ROLE = re.compile(r"[\w.-]{1,64}")
 _TRUSTED_ROLES = ("system", "developer")
+_USUAL_ROLES = (*_TRUSTED_ROLES, "user", "assistant", "tool", "function")
 _SCHEMA_HEADING = "Answer in JSON that fits this schema:"
 _TURN_BYTES = 64
-_TURNS = [Message(role, "Hello") for role in ("system", "user", "assistant", "user")]
 
 
 class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._wrapped = tokenizer.wrapped
-        self._guard = SpecialTokenGuard(tokenizer)
         # Template arguments travel as keywords, beside the ones that choose the template and the messages.
         self._reserved = {"self", "messages", "conversations", *self._wrapped.special_tokens_map}
         self._reserved.update(inspect.signature(self._wrapped.apply_chat_template).parameters)
         self._reserved.remove("documents")
-        self._answer_markup: Container[str] = ()
-        self.tools = ToolSupport(tokenizer, self._render)
+
+        source = tokenizer.template_source
+        self._switches = ThinkingSwitches(source, self._probe)
+        self.format = AnswerFormat(tokenizer, self._probe, list(map(self._switches.switched, (True, False))))
+        # A template that shows no calls may still ask for them in Hermes' format.
+        offer = self._probe([QUESTION], [TOOL])
+        asks_for_hermes = HERMES.forms[0].split()[0] in offer and '"arguments"' in offer
+        self._shows_tools = TOOL.name in offer and (self.format.own_calls is not None or asks_for_hermes)
+        # By whether the template is given tools, which makes some checkpoints choose another.
+        self._histories = {
+            given: history.Histories(self._probe, [TOOL] * given, self.format, source)
+            for given in {False, self._shows_tools}
+        }
+
+        thought = self.format.thought
+        self._thought_markers = {thought.opening, thought.closing} if thought else set()
+        self._guard = SpecialTokenGuard(tokenizer, [*self._thought_markers, *history.RESULT_TAGS])
         self._answer_markup = self._guard.markup - self._turn_markup()
+        log.info("The chat template has %s", self._findings())
+
+    def _probe(self, turns: Sequence[Turn], offered: Sequence[Tool] = (), /, **arguments: Any) -> str:
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        with suppress(Exception):
+            if all(turn["content"] is not None for turn in turns):
+                return self._apply(list(turns), tools.for_template(offered), False, arguments)
+            # Some templates show calls only beside a content of None, which apply_chat_template removes.
+            source, names = self._wrapped.get_chat_template(), self._wrapped.special_tokens_map
+            return render_jinja_template([list(turns)], chat_template=source, **names)[0][0]
+        return ""
 
     def _turn_markup(self) -> set[str]:
         """What opens and closes turns. A model can be led to spell it in an answer that is sent back."""
-        for turns in (_TURNS, _TURNS[1:]):  # Some templates take no system message.
-            with suppress(CallError):
-                found = self._guard.find(self._render(Chat(turns)) + (self._wrapped.eos_token or ""))
-                # Some put an empty thought in every turn, and look for a real one in the message.
-                return {name for name in found if "think" not in name.lower()}
-        return self._guard.markup
+        turns = [QUESTION, ANSWER, QUESTION]
+        # Some templates take no system message.
+        if not (rendered := self._probe([QUESTION | {"role": "system"}, *turns]) or self._probe(turns)):
+            return self._guard.markup
+        found = self._guard.find(rendered + (self._wrapped.eos_token or ""))
+        return {name for name in found if "think" not in name.lower()}  # Some open or skip a thought.
+
+    def _findings(self) -> str:
+        format, switches = self.format, [*self._switches.switches, self._switches.effort_name]
+        thoughts = f"thoughts in the {format.thought.name} format" if format.thought else "no thoughts"
+        if any(switches):
+            thoughts += f" (set by {', '.join(filter(None, switches))})"
+        calls = f"tool calls in the {format.calls.name} format"
+        if not (format.own_calls or self._shows_tools):
+            return f"{thoughts}, and no tool calls of a known format. The server will ask for {calls}."
+        return f"{thoughts}, and {calls}" + (
+            "" if self._shows_tools else ". The server will describe the tools."
+        )
 
     def check(self, chat: Chat, max_bytes: int) -> int:
         """The checks that are quick enough for the event loop. Returns a guess at its rendered size."""
@@ -52,21 +96,24 @@ class ChatTemplate:
         limits.check_count("chat.messages", chat.messages, limits.CHAT_MESSAGES)
         calls = [call for message in chat.messages for call in message.tool_calls]
         limits.check_tool_calls(len(calls))
-        texts = [message.content for message in chat.messages] + [call.arguments_json for call in calls]
-        texts.append(chat.shown_schema)
+        texts = [text for message in chat.messages for text in (message.content, message.reasoning)]
+        texts += [chat.shown_schema, *(call.arguments_json for call in calls)]
         size = sum(len(text.encode()) for text in texts)
         limits.check_bytes("chat", size, max_bytes)
         for index, message in enumerate(chat.messages):
+            field = f"chat.messages[{index}]"
             if not _ROLE.fullmatch(message.role):
                 problem = f"is {quote(message.role)}; it must be one word, such as user or assistant"
-                raise invalid(f"chat.messages[{index}].role", problem)
+                raise invalid(f"{field}.role", problem)
+            if message.name:
+                limits.check_bytes(f"{field}.name", len(message.name.encode()), limits.ID_BYTES)
             if message.tool_calls or message.tool_call_id:
-                inputs.check_calls(f"chat.messages[{index}]", message)
-        if chat.tools or chat.require_tool_call or calls:
-            inputs.check_tools(chat)
-            self.tools.check(chat)
+                tools.check_calls(field, message)
+        if chat.tools or chat.require_tool_call or chat.allowed_tools:
+            tools.check_tools(chat)
         if reserved := self._reserved.intersection(chat.template_arguments):
             raise invalid("chat.template_arguments", f"cannot set {min(reserved)}, which the server sets")
+        self._switches.arguments(chat)
         size += sum(len(tool.description) + len(tool.parameters_json_schema) for tool in chat.tools)
         return size + _TURN_BYTES * (len(chat.messages) + len(calls))
 
@@ -74,76 +121,118 @@ class ChatTemplate:
         rendered = self._render(chat)
         if (size := len(self._guard.reveal(rendered).encode())) > max_bytes:
             raise invalid("chat", f"has {size} bytes once rendered; the limit is {max_bytes}: shorten it")
-        if not all(tool.name in rendered for tool in chat.tools):  # It may show them only in some chats.
-            raise ignored_tools()
         return self._guard.encode(rendered)
 
     def _render(self, chat: Chat) -> str:
-        messages = [_message(index, message) for index, message in enumerate(chat.messages)]
-        tools = [inputs.template_tool(index, tool) for index, tool in enumerate(chat.tools)]
-        arguments = dict(chat.template_arguments)
+        offered, arguments = tools.for_template(chat.tools), self._switches.arguments(chat)
         schema = read_object("constraint.json_schema", chat.shown_schema) if chat.shown_schema else None
-        limits.check_nesting("chat", [*messages, *tools, arguments, schema])
-
-        def render(messages: list[dict[str, Any]]) -> str:
-            rendered: str = self._wrapped.apply_chat_template(
-                messages,
-                tools=tools or None,
-                tokenize=False,
-                add_generation_prompt=not chat.continue_final_message,
-                continue_final_message=chat.continue_final_message,
-                **arguments,
-            )
-            return rendered
-
-        try:
-            if not chat.allow_special_tokens:
-                messages = list(map(self._guarded, messages))
-                tools, schema = self._guard.hide([tools, schema])
-                if "documents" in arguments:
-                    arguments["documents"] = self._guard.hide(arguments["documents"])
-            return render(messages) if schema is None else _render_with_schema(render, messages, schema)
-        except Exception as error:  # A template is a program, and may raise anything.
-            reason = quote(self._guard.reveal(str(error)), limit=200)
-            raise invalid("chat", f"was rejected by the model's template: {reason}") from error
-
-    def _guarded(self, message: dict[str, Any]) -> dict[str, Any]:
-        role = message["role"].lower()
-        if role in _TRUSTED_ROLES:
-            return message
-        kept = self._answer_markup if role == "assistant" else ()
-        return {
-            key: self._guard.hide(value, kept if key == "content" else ()) for key, value in message.items()
-        }
-
-
-def _message(index: int, message: Message) -> dict[str, Any]:
-    fields: dict[str, Any] = {"role": message.role, "content": message.content}
-    # Templates tell the kinds of message apart by which keys they have.
-    if message.tool_call_id:
-        fields["tool_call_id"] = message.tool_call_id
-    if message.tool_calls:
-        fields["tool_calls"] = [
-            inputs.template_call(f"chat.messages[{index}].tool_calls[{number}]", call)
-            for number, call in enumerate(message.tool_calls)
+        earlier = [
+            [tools.earlier_arguments(call) for call in message.tool_calls] for message in chat.messages
         ]
-    return fields
+        limits.check_nesting("chat", [*earlier, *offered, arguments, schema])
 
+        last = len(chat.messages) - 1
+        messages = [
+            self._guarded(chat, message, earlier[index], chat.continue_final_message and index == last)
+            for index, message in enumerate(chat.messages)
+        ]
+        if not chat.allow_special_tokens:
+            offered, schema = self._guard.hide([offered, schema])
+            if "documents" in arguments:
+                arguments["documents"] = self._guard.hide(arguments["documents"])
+        # benchmarks/extraction.py compares places for it.
+        shown = [] if schema is None else [f"{_SCHEMA_HEADING}\n{json.dumps(schema, ensure_ascii=False)}"]
 
-def _render_with_schema(
-    render: Callable[[list[dict[str, Any]]], str], messages: list[dict[str, Any]], schema: dict[str, Any]
-) -> str:
-    """In the system message, it is a prefix that calls share. benchmarks/extraction.py compares places."""
-    shown = f"{_SCHEMA_HEADING}\n{json.dumps(schema, ensure_ascii=False)}"
-    first, *rest = messages
-    if first["role"] in _TRUSTED_ROLES:
-        opening = [first | {"content": f"{first['content']}\n\n{shown}"}]
-    else:
-        opening = [{"role": "system", "content": shown}, first]
-    with suppress(Exception):
-        if _SCHEMA_HEADING in (rendered := render(opening + rest)):
-            return rendered
-    # Some templates refuse a system message, and some drop it.
-    user = next((message for message in messages if message["role"] == "user"), first)
-    user["content"] = f"{shown}\n\n{user['content']}"
-    return render(messages)
+        if offered and self._shows_tools:
+            with suppress(CallError):  # A template may fail on a schema, or show tools only in some chats.
+                rendered = self._render_whole(chat, messages, offered, shown, arguments)
+                if all(tool.name in rendered for tool in chat.tools):
+                    return rendered
+        described = [tools.describe(offered, self.format.calls)] if offered else []
+        return self._render_whole(chat, messages, [], described + shown, arguments)
+
+    def _render_whole(
+        self,
+        chat: Chat,
+        messages: list[Message],
+        offered: list[Any],
+        added: list[str],
+        arguments: dict[str, Any],
+    ) -> str:
+        """`added` are texts for the system message."""
+        histories = self._histories[bool(offered)]
+
+        def render(messages: list[Message], offered: list[Any], instructions: str) -> str:
+            def apply(turns: list[Turn]) -> str:
+                return self._apply(turns, offered, chat.continue_final_message, arguments)
+
+            try:
+                return histories.render(messages, instructions, apply)
+            except Exception as error:  # A template is a program, and may raise anything.
+                reason = quote(self._guard.reveal(str(error)), limit=200)
+                odd = (f"chat.messages[{i}]" for i, m in enumerate(messages) if m.role not in _USUAL_ROLES)
+                raise invalid(next(odd, "chat"), f"was rejected by the model's template: {reason}") from error
+
+        rendered = render(messages, offered, "\n\n".join(added))
+        if not histories.is_plain(messages):
+            outline = render(history.skeleton(messages), offered and tools.for_template([TOOL]), "")
+            if (lost := history.first_lost(messages, outline)) is not None:
+                problem = (
+                    f"would be lost, as the model's template does not show this {messages[lost].role} message"
+                )
+                raise invalid(
+                    f"chat.messages[{lost}]", f"{problem}: change or remove it, or serve with --chat-template"
+                )
+        return rendered
+
+    def _apply(
+        self, turns: list[Turn], offered: list[Any], continued: bool, arguments: dict[str, Any]
+    ) -> str:
+        rendered: str = self._wrapped.apply_chat_template(
+            turns,
+            tools=offered or None,
+            tokenize=False,
+            add_generation_prompt=not continued,
+            continue_final_message=continued,
+            **arguments,
+        )
+        return rendered
+
+    def _guarded(
+        self, chat: Chat, message: Message, arguments: list[dict[str, Any]], continued: bool
+    ) -> Message:
+        """With its calls' arguments as JSON objects, and no markup that came from outside."""
+        role = message.role.lower()
+        trusted = chat.allow_special_tokens or role in _TRUSTED_ROLES
+
+        def hide(value: Any, kept: set[str] | tuple[()] = ()) -> Any:
+            return value if trusted else self._guard.hide(value, kept)
+
+        calls = [
+            ToolCall(hide(call.id), hide(call.name), json.dumps(hide(value), ensure_ascii=False))
+            for call, value in zip(message.tool_calls, arguments, strict=True)
+        ]
+        content, reasoning = message.content, message.reasoning
+        if role != "assistant":
+            content = hide(content)
+        elif continued:
+            content = hide(content, self._answer_markup)
+        else:
+            inline, thought, content = self._split_thought(content)
+            # A template would take any other marker for the edge of a thought, and drop the text beside it.
+            content = hide(content, self._answer_markup - self._thought_markers)
+            if self._histories[False].thought_key:
+                reasoning = reasoning or thought
+            elif inline:
+                content = hide(inline, self._answer_markup) + content
+        return Message(message.role, content, calls, *hide([message.tool_call_id, reasoning, message.name]))
+
+    def _split_thought(self, content: str) -> tuple[str, str, str]:
+        """The thought that an earlier answer starts with, as it stands there and bare, and the rest."""
+        if (format := self.format.thought) and content.lstrip().startswith(format.opening):
+            thought, closed, rest = content.partition(format.closing)
+            if closed:
+                rest = rest.lstrip("\n")
+                bare = thought.lstrip().removeprefix(format.opening).strip("\n")
+                return content[: len(content) - len(rest)], bare, rest
+        return "", "", content

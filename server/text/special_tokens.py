@@ -7,7 +7,7 @@ own, and the codes are tokenized as the text that they stand for.
 
 import re
 import secrets
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Collection, Container, Iterable, Mapping
 from itertools import groupby
 from typing import Any
 
@@ -18,11 +18,10 @@ _WORDS_OR_SIGNS = re.compile(r"[\w\s]*|\s*\S{,2}\s*")  # In a template's source,
 
 
 class SpecialTokenGuard:
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, markers: Collection[str]) -> None:
+        """`markers` are hidden from the template too, be they tokens or not."""
         self._tokenizer = tokenizer
-        wrapped = tokenizer.wrapped
-        template = wrapped.chat_template or ""
-        source = "".join(template.values()) if isinstance(template, dict) else template
+        wrapped, source = tokenizer.wrapped, tokenizer.template_source + " ".join(markers)
         added = wrapped.added_tokens_decoder.values()
         names = {token.content for token in added if token.special or _is_markup(token.content, source)}
         names.update(wrapped.all_special_tokens)
@@ -30,13 +29,14 @@ class SpecialTokenGuard:
         self._ids: dict[str, int] = {
             name: wrapped.convert_tokens_to_ids(name) for name in names if name.strip()
         }
-        self.markup = set(self._ids)
+        self.markup = {*self._ids, *markers}
         self._markup_ids = frozenset(self._ids.values()) - {wrapped.unk_token_id}
         self._special = re.compile(f"({_any_of(self._ids)})" if self._ids else "(?!)")
+        self._hidden = re.compile(_any_of(self.markup) or "(?!)")
 
         # Digits pass unchanged through a template's filters and a tokenizer's normalizer.
         secret = f"{secrets.randbits(128):039}"
-        self._codes = {name: f"{secret}{index:06}" for index, name in enumerate(self._ids)}
+        self._codes = {name: f"{secret}{index:06}" for index, name in enumerate(self.markup)}
         self._names = {code: name for name, code in self._codes.items()}
         self._code = re.compile(secret + r"\d{6}")
         if tokenizer.backend is not None:
@@ -49,7 +49,7 @@ class SpecialTokenGuard:
         """Takes a text, or any JSON value. Markup that is `kept` stays."""
         match value:
             case str():
-                return self._special.sub(lambda m: m[0] if m[0] in kept else self._codes[m[0]], value)
+                return self._hidden.sub(lambda m: m[0] if m[0] in kept else self._codes[m[0]], value)
             case Mapping():
                 return {self.hide(key): self.hide(item) for key, item in value.items()}
             case list():

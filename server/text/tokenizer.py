@@ -30,6 +30,12 @@ class Tokenizer:
         self._anchor_length = len(self._decode(self.anchor, keep_special=True))
         self._spellings = {keep: Spellings(self, keep) for keep in (False, True)}
 
+    @property
+    def template_source(self) -> str:
+        """Of all its chat templates, since a checkpoint may have several."""
+        template = self.wrapped.chat_template or ""
+        return "".join(template.values()) if isinstance(template, dict) else template
+
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         if self.backend is None:
             ids = list(self.wrapped.convert_tokens_to_ids(self.wrapped.tokenize(text)))

@@ -1,4 +1,3 @@
-import asyncio
 import json
 import re
 from unittest import mock
@@ -6,8 +5,6 @@ from unittest import mock
 import jsonschema
 import pytest
 from slotline.client import Client
-from slotline.server.text.constraints import grammars
-from slotline.server.text.conversation import Chat, Message, Tool
 from slotline.v1 import inference_pb2 as pb
 
 from tests.e2e.helpers import refused
@@ -143,42 +140,6 @@ def test_tools_and_a_constraint_allow_either(server):
             check_calls(answer)
 
 
-def strict_tools_allow(server, text, spell_markers=False):
-    """Only OpenAI's route has `strict`, so this walks the masks of the query that it would make."""
-    model = server.server.generator.model
-    tools = [Tool("get_weather", "", json.dumps(WEATHER), strict=True), Tool("now")]
-    chat = Chat([Message(**QUESTION[0])], tools=tools)
-    field = grammars.constrained_field(None, chat)
-    matcher = asyncio.run(
-        model.require_compiler(field).compile(None, chat, (), field, model.chat_template.tools)
-    )
-    special = {} if spell_markers else model.chat_template.tools.special_markers
-    tokens = []
-    for piece in re.split(f"({'|'.join(map(re.escape, special)) or '$^'})", text):
-        spelt = server.wrapped.convert_tokens_to_ids([f"<0x{byte:02X}>" for byte in piece.encode()])
-        tokens += [special[piece]] if piece in special else spelt
-    for token in [*tokens, EOS]:
-        if not matcher.mask[token // 8] >> token % 8 & 1:
-            return False
-        matcher.advance(token)
-    return True
-
-
-def test_a_strict_tool_leaves_the_model_free_to_talk_but_not_to_miscall_it(server):
-    calls = TWO_CALLS[server.family].partition(";")[0].replace(KOLN, '{"city":"Köln"}')
-    assert strict_tools_allow(server, 'No {need} for <b> or [1].\n"Bye"')
-    for before in ("", " ", "One moment. <"):
-        assert strict_tools_allow(server, before + calls)
-        for spell_markers in (False, True):
-            assert not strict_tools_allow(server, before + calls.replace("Köln", "Rome"), spell_markers)
-    if server.family == "llama3":  # whose calls need no marker
-        bare = calls.removeprefix("<|python_tag|>")
-        assert strict_tools_allow(server, bare)
-        assert not strict_tools_allow(server, " " + bare.replace("Köln", "Rome"))
-    else:  # the other tool is not strict
-        assert strict_tools_allow(server, calls.replace("{}", '{"any":1}'))
-
-
 def test_results_go_back_in_as_transformers_renders_them(server):
     call = answer_with(server, TWO_CALLS[server.family]).tool_calls[0]
     result = {"role": "tool", "tool_call_id": call.id, "content": "Rain."}
@@ -224,7 +185,7 @@ BAD = {
     "chat.require_tool_call needs at least one": {"tools": [], "require_tool_call": True},
     "chat.require_tool_call needs a new turn": {"require_tool_call": True, "continue_final_message": True},
     "chat.messages[1].tool_calls belongs in an assistant message": history("user"),
-    "chat.messages[1].tool_calls[0].arguments_json must be a JSON object": history(arguments_json="1"),
+    "chat.allowed_tools names 'never'": {"allowed_tools": ["now", "never"]},
     "chat.messages[1].tool_calls[0].id has 257 bytes": history(id="x" * 257),
     "the limit is 1048576": history(arguments_json=" " * (1 << 20)),
     "has 4097 tool calls": {"messages": [{"role": "assistant", "tool_calls": [{"name": "now"}] * 4097}]},
@@ -251,10 +212,3 @@ def test_as_many_tools_as_allowed_can_be_required(server):
     chat = {"messages": QUESTION, "tools": tools, "require_tool_call": True}
     [answer] = sample(server, 1, chat=chat)
     assert {"".join(call.arguments_json.split()) for call in answer.tool_calls} == {"{}"}
-
-
-def test_smollm2s_template_ignores_tools_so_they_are_refused(tiny):
-    with refused("INVALID_ARGUMENT", "chat.tools would be ignored", "--chat-template"):
-        tiny.generate(chat={"messages": QUESTION, "tools": TOOLS})
-    with refused("INVALID_ARGUMENT", "chat.messages[1].tool_calls would be lost"):
-        tiny.generate(chat=history())

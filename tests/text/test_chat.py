@@ -4,9 +4,10 @@ from slotline.server.text.chat import ChatTemplate
 from slotline.server.text.conversation import Chat, Message, Tool, ToolCall
 from slotline.server.text.tokenizer_loading import load_chat_template
 
+from tests.dialects import real_template
 from tests.folders import save_config
 from tests.text.conftest import load
-from tests.tool_templates import FORMATS, TEMPLATES, real_template
+from tests.tool_templates import TEMPLATES
 
 TURNS = "{% for m in messages %}START{{ m.role }}\n{{ m.content | trim }}END\n{% endfor %}"
 
@@ -131,37 +132,36 @@ def test_a_bad_template_file_stops_start_up(tokenizers, tmp_path, content, cause
 WITH_TOOLS = Chat([Message("user", "Hello")], tools=[Tool("get_time")])
 
 
-@pytest.mark.parametrize("family", TEMPLATES)
-def test_a_templates_format_is_recognised(tokenizers, template_of, family):
-    template = template_of(tokenizers["sentencepiece"], TEMPLATES[family])
-    assert type(template.tools.require_format()) is type(FORMATS[family])
-
-
 def test_calls_in_another_format_are_not_mistaken_for_a_known_one(tokenizers, template_of):
     source = TEMPLATES["hermes"].replace("{{ c.function | tojson }}", "<function={{ c.function.name }}>")
     # Its list of tools has the keys of a Llama call.
     listing = "{{ {'name': tools[0].function.name, 'parameters': tools[0].function.parameters} | tojson }}"
     template = template_of(tokenizers["sentencepiece"], source.replace("{{ tools | tojson }}", listing))
-    with pytest.raises(CallError, match="Hermes/Qwen, Llama 3 or Mistral format"):
-        template.check(WITH_TOOLS, max_bytes=100)
+    assert template.format.own_calls is None
 
 
-def test_tools_that_only_this_chat_would_lose_are_refused(tokenizers, template_of):
-    source = TEMPLATES["hermes"].replace("if tools", "if tools and not plain")
-    template = template_of(tokenizers["sentencepiece"], source)
-    assert template.encode(WITH_TOOLS)
-    with pytest.raises(CallError, match="would be ignored"):
-        template.encode(Chat(WITH_TOOLS.messages, {"plain": True}, tools=WITH_TOOLS.tools))
+def test_tools_that_only_this_chat_would_lose_are_described(tokenizers, template_of):
+    tokenizer, source = (
+        tokenizers["byte-level"],
+        TEMPLATES["hermes"].replace("if tools", "if tools and not plain"),
+    )
+    for plain in (False, True):
+        ids = template_of(tokenizer, source).encode(
+            Chat(WITH_TOOLS.messages, {"plain": plain}, tools=WITH_TOOLS.tools)
+        )
+        prompt = tokenizer.wrapped.decode(ids)
+        assert (prompt.count("get_time"), "# Tools" in prompt) == (1, plain)
 
 
 def test_a_checkpoint_may_have_a_second_template_for_tools(tokenizers, monkeypatch):
-    tokenizer = tokenizers["sentencepiece"]
-    templates = {"default": TURNS, "tool_use": TEMPLATES["hermes"]}
-    monkeypatch.setattr(tokenizer.wrapped, "chat_template", templates)
-    template, history = ChatTemplate(tokenizer), [Message("assistant", "", [ToolCall("1", "get_time", "")])]
-    template.check(Chat(history, tools=WITH_TOOLS.tools), max_bytes=100)
-    with pytest.raises(CallError, match="would be lost"):
-        template.check(Chat(history), max_bytes=100)
+    tokenizer = tokenizers["byte-level"]
+    monkeypatch.setattr(
+        tokenizer.wrapped, "chat_template", {"default": TURNS, "tool_use": TEMPLATES["hermes"]}
+    )
+    template, history = ChatTemplate(tokenizer), [Message("assistant", "", [ToolCall("1", "get_date", "")])]
+    for tools in (WITH_TOOLS.tools, []):
+        prompt = tokenizer.wrapped.decode(template.encode(Chat(history, tools=tools)))
+        assert ("get_date" in prompt, "START" in prompt) == (True, not tools)
 
 
 @pytest.mark.parametrize("system", [[], [Message("system", "Be brief.")]])

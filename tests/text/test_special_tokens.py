@@ -10,8 +10,8 @@ from slotline.server.text.chat import ChatTemplate
 from slotline.server.text.conversation import Chat, Message, Tool, ToolCall
 from slotline.server.text.tokenizer import Tokenizer
 
+from tests.dialects import real_template
 from tests.serving import SMOL
-from tests.tool_templates import real_template
 
 USER, ASSISTANT = "<\uff5cUser\uff5c>", "<\uff5cAssistant\uff5c>"
 QWEN = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
@@ -57,6 +57,9 @@ FIELDS = {
     "arguments": lambda text: exchange(arguments=json.dumps({"a": [{"b": text}]})),
     "escaped arguments": lambda text: exchange(arguments=json.dumps({"a": text}).replace("<", r"\u003c")),
     "answer": lambda text: Chat([HELLO, Message("assistant", text), HELLO]),
+    "thought": lambda text: Chat([HELLO, Message("assistant", "So", reasoning=text)]),
+    "cut arguments": lambda text: exchange(arguments='{"a": "' + text),
+    "call's name": lambda text: Chat([HELLO, Message("assistant", "", [ToolCall("1", text, "")]), HELLO]),
     "result": lambda text: Chat([HELLO, Message("tool", text)]),
     "schema": lambda text: Chat([HELLO], shown_schema=json.dumps({"description": text})),
 }

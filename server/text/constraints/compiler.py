@@ -5,9 +5,10 @@ from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 
 from ...errors import invalid
+from ..answers.recognition import AnswerFormat
+from ..answers.thoughts import Place
 from ..conversation import Chat
 from ..tokenizer import Tokenizer
-from ..tools.support import ToolSupport
 from . import grammars, trial
 from .kinds import Constraint
 from .matcher import Matcher, Vocabulary
@@ -33,12 +34,13 @@ class Compiler:
         chat: Chat | None,
         stop_ids: Collection[int],
         field: str,
-        support: ToolSupport | None,
+        format: AnswerFormat | None = None,
+        place: Place = Place.ANSWER,
         scope: str = "",
     ) -> Matcher:
         """A trial counts only in its `scope`, or a quick answer would show what another caller has sent."""
         run = asyncio.get_running_loop().run_in_executor
-        grammar = await run(_workers, grammars.write, constraint, chat, field, support)
+        grammar = await run(_workers, grammars.write, constraint, chat, field, format, place)
         if (key := hash((scope, grammar))) not in self._safe:
             if not await run(_trial_workers, self._trials.survives, grammar):
                 raise invalid(

@@ -7,12 +7,14 @@ import llguidance
 
 from ... import limits
 from ...errors import FieldPath, invalid
+from .. import tools
+from ..answers.recognition import AnswerFormat
+from ..answers.thoughts import Place
 from ..conversation import Chat, Tool
-from ..json_text import SPACE, read_object
-from ..tools import inputs
-from ..tools.support import ToolSupport
-from . import schemas
+from ..json_text import read_object
+from . import schemas, structure
 from .kinds import Choices, Constraint, JsonSchema, LarkGrammar, Regex
+from .lark import Rules
 
 _KINDS = {
     JsonSchema: ("constraint.json_schema", limits.SCHEMA_BYTES),
@@ -20,9 +22,6 @@ _KINDS = {
     Choices: ("constraint.choices", limits.SCHEMA_BYTES),
     LarkGrammar: ("constraint.lark_grammar", limits.LARK_BYTES),
 }
-# Forcing would run the tokenizer, which is Python here, on the scheduler thread. Without it, the model
-# chooses how the fixed parts of an answer are cut into tokens.
-_OPTIONS = '%llguidance {"no_forcing": true}\n'
 
 
 def constrained_field(constraint: Constraint | None, chat: Chat | None) -> str:
@@ -54,48 +53,33 @@ def check(constraint: Constraint | None, chat: Chat | None, field: str) -> None:
         raise invalid(field, "is empty: fill it in, or leave the constraint unset")
 
 
-def write(constraint: Constraint | None, chat: Chat | None, field: str, support: ToolSupport | None) -> str:
-    """Each schema is a grammar of its own, so that its `$ref`s stay its own."""
-    parts: list[dict[str, Any]] = []
-    starts, rules = [], ""
-    space = f"SPACE: /{SPACE}/\n" if isinstance(constraint, JsonSchema) else ""
+def write(
+    constraint: Constraint | None, chat: Chat | None, field: str, format: AnswerFormat | None, place: Place
+) -> str:
+    """`format` is that of a chat's answer, and `place` is where the prompt leaves the model in it."""
+    rules, text, calls = Rules(format.special if format else {}, field), "", ""
     if constraint is not None:
-        parts += _answer(constraint, field)
-        starts.append("SPACE? @answer SPACE?" if space else "@answer")
-    if chat is not None and chat.tools:
-        assert support is not None
-        free = constraint is None and not chat.require_tool_call  # only its strict tools constrain it
-        symbols = {}
-        for index, tool in enumerate(chat.tools):
-            if chat.allows(tool):
-                schema = {"type": "object"} if free and not tool.strict else _arguments(index, tool)
-                parts += schemas.grammars(f"tool_{index}", schema, field)
-                symbols[tool.name] = f"@tool_{index}"
-        several = not chat.single_tool_call
-        rules = _call_rules(support, symbols, several, free)
-        starts += ["calls", "TEXT"] if free else ["SPACE? calls" if space else "calls"]
-    top = {"lark_grammar": f"{_OPTIONS}start: {' | '.join(starts)}\n{space}{rules}"}
-    return json.dumps({"grammars": [top, *parts]})
+        rules.grammars += _answer(constraint, field)
+        text = "SPACE? @answer SPACE?" if isinstance(constraint, JsonSchema) else "@answer"
+    if chat is None or format is None:
+        return rules.finish(text)
+    if chat.tools:
+        free = constraint is None and not chat.require_tool_call  # only its tools constrain it
+        allowed = {
+            tool.name: {"type": "object"} if free and not tool.strict else _arguments(index, tool)
+            for index, tool in enumerate(chat.tools)
+            if chat.allows(tool)
+        }
+        calls = structure.calls(rules, format, allowed, chat.single_tool_call, free)
+        text = structure.free_text(format) if free else text
+    return rules.finish(structure.answer(rules, format, place, text, calls))
 
 
 def _arguments(index: int, tool: Tool) -> dict[str, Any]:
-    schema = inputs.parameters(index, tool) | {"type": "object"}
+    schema = tools.parameters(index, tool) | {"type": "object"}
     if not schema.get("properties") and schema.keys() <= {"type", "properties", "required"}:
         schema["additionalProperties"] = bool(schema.get("required"))  # It takes no arguments.
     return schema
-
-
-def _call_rules(support: ToolSupport, symbols: dict[str, str], several: bool, free: bool) -> str:
-    """Defines `calls`. If `free`, any TEXT may come before the marker that opens one."""
-    format, special = support.require_format(), support.special_markers
-    markers = {m: f"<[{special[m]}]>" if m in special else json.dumps(m) for m in format.markers}
-    if not free:
-        return format.grammar(symbols, several, markers)
-    first = format.markers[0]
-    # Calls are found in text, so a special marker opens one even when it is spelt out in ordinary tokens.
-    opening = f"opening: spelt | TEXT? {markers[first]}\n" if first in special else "opening: spelt\n"
-    rules = format.grammar(symbols, several, markers | {first: "opening"})
-    return f"{rules}{opening}spelt[lazy]: TEXT {json.dumps(first)}\nTEXT: /{format.text}/\n"
 
 
 def _answer(constraint: Constraint, field: str) -> list[dict[str, Any]]:

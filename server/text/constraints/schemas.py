@@ -4,12 +4,11 @@ import json
 import math
 import re
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from typing import Any
-from urllib.parse import unquote
 
 from ...errors import invalid
 from ..json_text import SPACE, SPACED_LARK
+from ..schema_branches import resolve
 from . import objects
 from .objects import Schema, TooIntricateError
 
@@ -135,7 +134,7 @@ def _in_any_order(name: str, schema: Schema, nodes: list[Schema]) -> tuple[str, 
         parts = [_without(part, _ANNOTATIONS) for part in value if part is not True]
         if (text := dump({"allOf": parts} if parts else {})) not in names:
             names[text] = f"{name}_value_{len(names)}"
-            documents[names[text]] = _stand_alone(json.loads(text), schema, dump)
+            documents[names[text]] = stand_alone(json.loads(text), schema, dump)
         return f"@{names[text]}"
 
     rules = {f"object_{n}": objects.rules(f"object_{n}", shape, symbol) for n, shape in enumerate(shapes)}
@@ -143,7 +142,7 @@ def _in_any_order(name: str, schema: Schema, nodes: list[Schema]) -> tuple[str, 
     return f"{SPACED_LARK}start: {' | '.join(starts)}\n{''.join(rules.values())}", documents
 
 
-def _stand_alone(value: Schema, schema: Schema, dump: Callable[[Any], str]) -> Schema:
+def stand_alone(value: Schema, schema: Schema, dump: Callable[[Any], str]) -> Schema:
     """Gives a part of a schema its own copy of all that it refers to."""
     names: dict[str, str] = {}
     definitions, pending = {}, [value]
@@ -161,15 +160,9 @@ def _stand_alone(value: Schema, schema: Schema, dump: Callable[[Any], str]) -> S
 
 
 def _resolve(schema: Schema, reference: Any) -> Any:
-    if isinstance(reference, str) and (steps := unquote(reference).split("/"))[0] == "#":
-        with suppress(LookupError, TypeError, ValueError):
-            node: Any = schema
-            for step in steps[1:]:
-                node = node[
-                    int(step) if isinstance(node, list) else step.replace("~1", "/").replace("~0", "~")
-                ]
-            return node
-    raise TooIntricateError
+    if (target := resolve(schema, reference)) is None:
+        raise TooIntricateError
+    return target
 
 
 def _without(node: Any, keywords: tuple[str, ...]) -> Any:

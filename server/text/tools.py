@@ -1,15 +1,30 @@
-"""Checks a chat's tools and earlier calls, and gives them the shapes that templates expect."""
+"""Checks a chat's tools and earlier calls, and describes the tools, to a template or in its place."""
 
+import json
 import re
+from collections.abc import Sequence
 from typing import Any
 
-from ... import limits
-from ...errors import FieldPath, invalid, quote
-from ..conversation import Chat, Message, Tool, ToolCall
-from ..json_text import read_object
-from .formats import NAME
+from .. import limits
+from ..errors import CallError, FieldPath, invalid, quote
+from .answers.arguments import write_calls
+from .answers.formats import CallFormat
+from .answers.markup import NAME
+from .conversation import Chat, Message, Tool, ToolCall
+from .json_text import read_object
 
 _NAME = re.compile(NAME)
+_DESCRIPTION = """# Tools
+
+You can call these tools. Each has a JSON Schema for its arguments.
+
+<tools>
+{tools}
+</tools>
+
+To call one, write its name and its arguments in exactly this form, and wait for the result:
+
+{example}"""
 
 
 def check_tools(chat: Chat) -> None:
@@ -18,7 +33,9 @@ def check_tools(chat: Chat) -> None:
     limits.check_bytes("chat.tools", size, limits.SCHEMA_BYTES)
     names = set()
     for index, tool in enumerate(chat.tools):
-        _check_name(f"chat.tools[{index}].name", tool.name)
+        if not _NAME.fullmatch(tool.name):
+            problem = f"is {quote(tool.name)}; it must be 1 to 128 ASCII letters, digits and _.:/-"
+            raise invalid(f"chat.tools[{index}].name", problem)
         if tool.name in names:
             raise invalid(f"chat.tools[{index}].name", f"is {quote(tool.name)} again; names must differ")
         names.add(tool.name)
@@ -40,13 +57,8 @@ def check_calls(field: str, message: Message) -> None:
     if message.tool_calls and message.role != "assistant":
         raise invalid(f"{field}.tool_calls", "belongs in an assistant message")
     for index, call in enumerate(message.tool_calls):
-        _check_name(f"{field}.tool_calls[{index}].name", call.name)
+        limits.check_bytes(f"{field}.tool_calls[{index}].name", len(call.name.encode()), limits.ID_BYTES)
         limits.check_bytes(f"{field}.tool_calls[{index}].id", len(call.id.encode()), limits.ID_BYTES)
-
-
-def _check_name(field: str, name: str) -> None:
-    if not _NAME.fullmatch(name):
-        raise invalid(field, f"is {quote(name)}; it must be 1 to 128 ASCII letters, digits and _.:/-")
 
 
 def parameters(index: int, tool: Tool) -> dict[str, Any]:
@@ -59,11 +71,25 @@ def parameters(index: int, tool: Tool) -> dict[str, Any]:
     return schema
 
 
-def template_tool(index: int, tool: Tool) -> dict[str, Any]:
-    function = {"name": tool.name, "description": tool.description, "parameters": parameters(index, tool)}
-    return {"type": "function", "function": function}
+def for_template(tools: Sequence[Tool]) -> list[dict[str, Any]]:
+    functions = (
+        {"name": tool.name, "description": tool.description, "parameters": parameters(index, tool)}
+        for index, tool in enumerate(tools)
+    )
+    return [{"type": "function", "function": function} for function in functions]
 
 
-def template_call(field: str, call: ToolCall) -> dict[str, Any]:
-    arguments = read_object(f"{field}.arguments_json", call.arguments_json or "{}")
-    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
+def describe(tools: list[dict[str, Any]], format: CallFormat) -> str:
+    """Takes what `for_template` gives."""
+    lines = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    return _DESCRIPTION.format(
+        tools=lines, example=write_calls(format, [("tool_name", {"argument": "value"})])
+    )
+
+
+def earlier_arguments(call: ToolCall) -> dict[str, Any]:
+    """Clients store calls that were cut off, and one of those must not block every later turn."""
+    try:
+        return read_object("arguments_json", call.arguments_json or "{}")
+    except CallError:
+        return {"unparsed_arguments": call.arguments_json}

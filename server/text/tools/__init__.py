@@ -1,1 +1,0 @@
-"""Tool calls: into the chat template, and out of the answer."""
