@@ -12,6 +12,8 @@ from slotline.v1.inference_pb2 import (
     GenerateResponse,
     HealthRequest,
     HealthResponse,
+    ListRequestsRequest,
+    ListRequestsResponse,
 )
 from slotline.v1.inference_pb2_grpc import InferenceServiceStub
 from slotline.v1.tokenizer_pb2 import DetokenizeRequest, DetokenizeResponse, TokenizeResponse
@@ -134,6 +136,10 @@ class Client(_Connected[grpc.Channel]):
         """Ends a live request, whose call returns what it has so far. Its slots are free on return."""
         return self._call(self._inference.Abort, AbortRequest(request_id=request_id), timeout)
 
+    def list_requests(self, *, timeout: float | None = None) -> ListRequestsResponse:
+        """Lists this caller's live requests, the oldest first."""
+        return self._call(self._inference.ListRequests, ListRequestsRequest(), timeout)
+
     def health(self, *, timeout: float | None = None) -> HealthResponse:
         """Reports the server's state, model and load."""
         return self._call(self._inference.Health, HealthRequest(), timeout)
@@ -192,6 +198,10 @@ class AsyncClient(_Connected[grpc.aio.Channel]):
     async def abort(self, request_id: str, *, timeout: float | None = None) -> AbortResponse:
         """See `Client.abort`."""
         return await self._call(self._inference.Abort, AbortRequest(request_id=request_id), timeout)
+
+    async def list_requests(self, *, timeout: float | None = None) -> ListRequestsResponse:
+        """See `Client.list_requests`."""
+        return await self._call(self._inference.ListRequests, ListRequestsRequest(), timeout)
 
     async def health(self, *, timeout: float | None = None) -> HealthResponse:
         """See `Client.health`."""

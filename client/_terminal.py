@@ -2,13 +2,13 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Unpack
 
 import grpc
 from google.protobuf.json_format import MessageToJson
 from google.protobuf.message import Message
-from slotline.v1.inference_pb2 import GenerateResponse
+from slotline.v1.inference_pb2 import GenerateResponse, LiveRequest
 
 from ._clients import Client
 from ._errors import describe
@@ -18,6 +18,16 @@ from ._messages import GenerateOptions
 
 def print_json(message: Message) -> None:
     print(MessageToJson(message, preserving_proto_field_name=True, indent=None), flush=True)
+
+
+def print_requests(requests: Iterable[LiveRequest]) -> None:
+    """The id comes last, since it may be long or have spaces."""
+    line = "{:<7}  {:>8}  {:>8}  {:>9}  {:>8}  {}".format
+    print(line("STATE", "PRIORITY", "PROMPT", "GENERATED", "AGE", "ID"))
+    for each in requests:
+        state, age = "running" if each.running else "waiting", f"{each.age.ToMilliseconds() / 1000:.1f}s"
+        tokens = each.usage.prompt_tokens, each.usage.generated_tokens
+        print(line(state, each.priority, *tokens, age, each.request_id))
 
 
 def print_pieces(pieces: Iterator[GenerateResponse], whole: GenerateResponse, *, quiet: bool = False) -> None:

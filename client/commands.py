@@ -162,6 +162,20 @@ def abort(common: Common, request_id: Annotated[str, typer.Argument(metavar="ID"
 
 @commands.command()
 @client_command
+def ps(common: Common) -> None:
+    """List your live requests, the oldest first. `slotline abort` takes their ids."""
+    from ._terminal import print_json, print_requests
+
+    with common.connect() as client:
+        response = client.list_requests(timeout=common.timeout)
+    if common.json:
+        print_json(response)
+    else:
+        print_requests(response.requests)
+
+
+@commands.command()
+@client_command
 def health(common: Common, wait: Wait = 0) -> None:
     """Show the server's state, model and load. Exits 1 unless it is SERVING."""
     from slotline.v1.inference_pb2 import SERVER_STATE_SERVING

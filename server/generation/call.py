@@ -5,6 +5,7 @@ import logging
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from enum import Enum, auto
 
 from ..engine.request import Ending, Outcome, Request, Score
@@ -59,12 +60,15 @@ class Call:
         self,
         caller: Caller,
         request_id: str,
+        priority: int,
         hold: Hold,
         pacer: Pacer | None,
         abort: Callable[[Request], None],
     ) -> None:
         self.caller = caller
         self.id = request_id
+        self.priority = priority
+        self.running = False  # whether it has a row
         self.usage = Usage()
         self.timing = Timing()
         self._loop = asyncio.get_running_loop()
@@ -86,7 +90,7 @@ class Call:
 
     def begin(self, query: Query, request: Request, model: ServedModel) -> None:
         self.request = request
-        self._submitted_at = self._age()
+        self._submitted_at = self.age()
         self.usage.prompt_tokens = len(request.prompt)
         self._score_size = 1 + request.top_logprobs  # in logprobs
         self._transcript = Transcript(query, request, model)
@@ -95,6 +99,9 @@ class Call:
     @property
     def aborting(self) -> bool:
         return self._cut is not None
+
+    def usage_so_far(self) -> Usage:
+        return replace(self.usage, generated_tokens=len(self._transcript.ids) if self.request else 0)
 
     def abort(self) -> None:
         """Asks for its end, which `ended` confirms."""
@@ -106,7 +113,7 @@ class Call:
         if asked or self.ended.done():
             return
         if cut is not _STOP_STRING:
-            self.aborted_at = self._age()
+            self.aborted_at = self.age()
         if self.request is None:
             self.end(Ending(Outcome.ABORTED, freed_slots=0))
         else:
@@ -115,13 +122,15 @@ class Call:
     # What reports bring.
 
     def admit(self, cached_tokens: int) -> None:
+        self.running = True
         if self.timing.queued is None:  # After a preemption, it finds its own tokens in the cache.
-            self.timing.queued = self._age()
+            self.timing.queued = self.age()
             self.usage.cached_prompt_tokens = cached_tokens
 
     def preempt(self) -> None:
+        self.running = False
         self.usage.preemptions += 1
-        self._preempted_at.append(self._age())
+        self._preempted_at.append(self.age())
 
     def add_prompt_scores(self, scores: list[Score]) -> None:
         self._transcript.prompt_scores += scores
@@ -147,7 +156,7 @@ class Call:
         if self.timing.first_token is not None:
             self._cut_short(_Cut.OVERFLOW)
             return
-        self.timing.first_token = self._age()
+        self.timing.first_token = self.age()
         if self._pacer is None:
             self._mark = sys.maxsize
         else:
@@ -184,7 +193,7 @@ class Call:
 
     def _conclude(self, freed_slots: int) -> None:
         self.usage.generated_tokens = len(self._transcript.ids) if self.request else 0
-        self.timing.total = self._age()
+        self.timing.total = self.age()
         self._hold.count_answer(self.usage.generated_tokens * TOKEN_BYTES)  # The engine bounded them so far.
         self.ended.set_result(freed_slots)
         self._wake()
@@ -244,7 +253,7 @@ class Call:
             submitted=self._submitted_at,
             admitted=self.timing.queued,
             first_token=self.timing.first_token,
-            total=self._age() if self.timing.total is None else self.timing.total,
+            total=self.age() if self.timing.total is None else self.timing.total,
             preempted=self._preempted_at,
             aborted=self.aborted_at,
             prompt_tokens=self.usage.prompt_tokens,
@@ -260,5 +269,5 @@ class Call:
         if self._reader is not None and not self._reader.done():
             self._reader.set_result(None)
 
-    def _age(self) -> float:
+    def age(self) -> float:
         return time.monotonic() - self._arrived

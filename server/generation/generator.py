@@ -117,7 +117,7 @@ class Generator:
                     raise CallError(Code.ALREADY_EXISTS, message, "request_id")
                 query.priority = caller.allowed_priority(query.priority)
                 pacer = self._pacer if stream else None
-                call = Call(caller, request_id, hold, pacer, self._engine.abort)
+                call = Call(caller, request_id, query.priority, hold, pacer, self._engine.abort)
                 self._by_id[caller, request_id] = call
                 calls[call] = query
                 self._pacer.arrivals += 1

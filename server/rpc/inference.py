@@ -16,7 +16,7 @@ from ..generation.generator import Generator
 from ..generation.query import ID_HEADER
 from .middleware import Exchange
 from .requests import read_query
-from .responses import write_delta, write_health
+from .responses import write_delta, write_health, write_live
 from .statuses import Context
 
 SERVICE = pb.DESCRIPTOR.services_by_name["InferenceService"]
@@ -44,6 +44,9 @@ class InferenceService:
         freed_slots = await self._generator.abort(exchange.caller, request.request_id)
         exchange.record.request_id = request.request_id
         return pb.AbortResponse(aborted=freed_slots is not None, freed_kv_slots=freed_slots or 0)
+
+    async def ListRequests(self, _: pb.ListRequestsRequest, exchange: Exchange) -> pb.ListRequestsResponse:
+        return pb.ListRequestsResponse(requests=map(write_live, self._generator.live_calls(exchange.caller)))
 
     @asynccontextmanager
     async def _call(

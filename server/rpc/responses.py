@@ -6,7 +6,8 @@ from importlib.metadata import version
 from google.protobuf.duration_pb2 import Duration
 from slotline.v1 import inference_pb2 as pb
 
-from ..generation.delta import Delta, Finish, TokenLogprob
+from ..generation.call import Call
+from ..generation.delta import Delta, Finish, TokenLogprob, Usage
 from ..generation.generator import Generator, State
 
 _VERSION = version("slotline")
@@ -36,17 +37,11 @@ def _logprobs(entries: Sequence[TokenLogprob]) -> list[pb.TokenLogprob]:
 
 
 def _finish(finish: Finish, model: str) -> pb.GenerateResponse:
-    usage, timing = finish.usage, finish.timing
+    timing = finish.timing
     return pb.GenerateResponse(
         finish_reason=pb.FinishReason.Value(f"FINISH_REASON_{finish.reason.name}"),
         stop_string=finish.stop_string,
-        usage=pb.Usage(
-            prompt_tokens=usage.prompt_tokens,
-            cached_prompt_tokens=usage.cached_prompt_tokens,
-            generated_tokens=usage.generated_tokens,
-            preemptions=usage.preemptions,
-            reasoning_tokens=usage.reasoning_tokens,
-        ),
+        usage=_usage(finish.usage),
         timing=pb.Timing(
             queued=_duration(timing.total if timing.queued is None else timing.queued),
             first_token=_duration(timing.first_token),
@@ -54,6 +49,26 @@ def _finish(finish: Finish, model: str) -> pb.GenerateResponse:
         ),
         seed=finish.seed,
         model=model,
+    )
+
+
+def write_live(call: Call) -> pb.LiveRequest:
+    return pb.LiveRequest(
+        request_id=call.id,
+        running=call.running,
+        priority=call.priority,
+        usage=_usage(call.usage_so_far()),
+        age=_duration(call.age()),
+    )
+
+
+def _usage(usage: Usage) -> pb.Usage:
+    return pb.Usage(
+        prompt_tokens=usage.prompt_tokens,
+        cached_prompt_tokens=usage.cached_prompt_tokens,
+        generated_tokens=usage.generated_tokens,
+        preemptions=usage.preemptions,
+        reasoning_tokens=usage.reasoning_tokens,
     )
 
 

@@ -53,6 +53,19 @@ def test_abort(slotline, smol, client):
     assert (again.exit_code, json.loads(again.stdout)) == (1, {"aborted": False, "freed_kv_slots": 0})
 
 
+def test_ps(slotline, smol, client):
+    smol.wait_until_idle()
+    with client.stream(
+        [5, 6], request_id="a job", priority=-3, max_new_tokens=3000, ignore_eos=True
+    ) as stream:
+        next(stream)
+        head, row = slotline(smol, "ps").stdout.splitlines()
+        (listed,) = json.loads(slotline(smol, "ps", "--json").stdout)["requests"]
+    assert head.split() == ["STATE", "PRIORITY", "PROMPT", "GENERATED", "AGE", "ID"]
+    assert row.split()[:3] == ["running", "-3", "2"] and row.endswith("s  a job")
+    assert (listed["request_id"], listed["running"]) == ("a job", True)
+
+
 def test_health(slotline, smol):
     result = slotline(smol, "health")
     assert result.exit_code == 0

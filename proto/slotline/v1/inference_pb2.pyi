@@ -124,7 +124,9 @@ class GenerateRequest(_message.Message):
     keep_last_prompt_tokens: _builtins.int
     """Keeps only this many tokens, at least 1, from the prompt's end. Unset: a prompt is never cut."""
     priority: _builtins.int
-    """Strict: higher starts sooner and is preempted later. Default 0."""
+    """Strict: a higher one takes rows, KV slots, step tokens and queue places from a lower one. Callers
+    of equal priority share by tokens served. It is lowered to the key's max-priority. Default 0.
+    """
     cache_salt: _builtins.str
     """Cached prefixes are shared only between one caller's requests with an equal salt. Up to 256 bytes."""
     add_special_tokens: _builtins.bool
@@ -956,6 +958,91 @@ class AbortResponse(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__freed_kv_slots) -> _WhichOneofReturnType__freed_kv_slots | None: ...
 
 Global___AbortResponse: _TypeAlias = AbortResponse  # noqa: Y015
+
+@_typing.final
+class ListRequestsRequest(_message.Message):
+    """Has no fields."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListRequestsRequest: _TypeAlias = ListRequestsRequest  # noqa: Y015
+
+@_typing.final
+class ListRequestsResponse(_message.Message):
+    """One caller's requests. Those of others are never shown."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUESTS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def requests(self) -> _containers.RepeatedCompositeFieldContainer[Global___LiveRequest]:
+        """The oldest first."""
+
+    def __init__(
+        self,
+        *,
+        requests: _abc.Iterable[Global___LiveRequest] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["requests", b"requests"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListRequestsResponse: _TypeAlias = ListRequestsResponse  # noqa: Y015
+
+@_typing.final
+class LiveRequest(_message.Message):
+    """A request that has arrived and has not ended."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    RUNNING_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
+    USAGE_FIELD_NUMBER: _builtins.int
+    AGE_FIELD_NUMBER: _builtins.int
+    request_id: _builtins.str
+    """The id that Abort takes."""
+    running: _builtins.bool
+    """False while it waits, at first or after a preemption. Always set."""
+    priority: _builtins.int
+    """As it is served: no higher than its key's max-priority."""
+    @_builtins.property
+    def usage(self) -> Global___Usage:
+        """So far. `prompt_tokens` is 0 until the prompt is tokenized, and `reasoning_tokens` may lag."""
+
+    @_builtins.property
+    def age(self) -> _duration_pb2.Duration:
+        """Since it arrived."""
+
+    def __init__(
+        self,
+        *,
+        request_id: _builtins.str = ...,
+        running: _builtins.bool | None = ...,
+        priority: _builtins.int = ...,
+        usage: Global___Usage | None = ...,
+        age: _duration_pb2.Duration | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_running", b"_running", "age", b"age", "running", b"running", "usage", b"usage"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_running", b"_running", "age", b"age", "priority", b"priority", "request_id", b"request_id", "running", b"running", "usage", b"usage"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__running: _TypeAlias = _typing.Literal["running"]  # noqa: Y015
+    _WhichOneofArgType__running: _TypeAlias = _typing.Literal["_running", b"_running"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__running) -> _WhichOneofReturnType__running | None: ...
+
+Global___LiveRequest: _TypeAlias = LiveRequest  # noqa: Y015
 
 @_typing.final
 class HealthRequest(_message.Message):

@@ -57,6 +57,11 @@ class InferenceServiceStub:
                 request_serializer=slotline_dot_v1_dot_inference__pb2.AbortRequest.SerializeToString,
                 response_deserializer=slotline_dot_v1_dot_inference__pb2.AbortResponse.FromString,
                 _registered_method=True)
+        self.ListRequests = channel.unary_unary(
+                '/slotline.v1.InferenceService/ListRequests',
+                request_serializer=slotline_dot_v1_dot_inference__pb2.ListRequestsRequest.SerializeToString,
+                response_deserializer=slotline_dot_v1_dot_inference__pb2.ListRequestsResponse.FromString,
+                _registered_method=True)
         self.Health = channel.unary_unary(
                 '/slotline.v1.InferenceService/Health',
                 request_serializer=slotline_dot_v1_dot_inference__pb2.HealthRequest.SerializeToString,
@@ -88,7 +93,8 @@ class InferenceServiceServicer:
         ALREADY_EXISTS: this caller's `request_id` is live. The first request is unharmed.
         FAILED_PRECONDITION: `chat` without a chat template, or text or a constraint without a
         tokenizer.
-        RESOURCE_EXHAUSTED: the queue is full; `grpc-retry-pushback-ms` says when to retry.
+        RESOURCE_EXHAUSTED: the queue is full; `grpc-retry-pushback-ms` says when to retry. A queued
+        request also gets this if a higher priority, or a caller with less of the queue, takes its place.
         DEADLINE_EXCEEDED: the deadline passed. A request that expires in the queue never runs.
         UNAVAILABLE: the server is loading, draining or failed. Try another replica.
         INTERNAL: the step that held this request failed.
@@ -123,6 +129,14 @@ class InferenceServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListRequests(self, request, context):
+        """Lists this caller's live requests on this replica, from both ports, the oldest first. Answers in
+        every state, without waiting for a step.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Health(self, request, context):
         """Reports the server's state, model and load. Answers in every state, without waiting for a step.
         """
@@ -147,6 +161,11 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     servicer.Abort,
                     request_deserializer=slotline_dot_v1_dot_inference__pb2.AbortRequest.FromString,
                     response_serializer=slotline_dot_v1_dot_inference__pb2.AbortResponse.SerializeToString,
+            ),
+            'ListRequests': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListRequests,
+                    request_deserializer=slotline_dot_v1_dot_inference__pb2.ListRequestsRequest.FromString,
+                    response_serializer=slotline_dot_v1_dot_inference__pb2.ListRequestsResponse.SerializeToString,
             ),
             'Health': grpc.unary_unary_rpc_method_handler(
                     servicer.Health,
@@ -243,6 +262,33 @@ class InferenceService:
             '/slotline.v1.InferenceService/Abort',
             slotline_dot_v1_dot_inference__pb2.AbortRequest.SerializeToString,
             slotline_dot_v1_dot_inference__pb2.AbortResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListRequests(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/slotline.v1.InferenceService/ListRequests',
+            slotline_dot_v1_dot_inference__pb2.ListRequestsRequest.SerializeToString,
+            slotline_dot_v1_dot_inference__pb2.ListRequestsResponse.FromString,
             options,
             channel_credentials,
             insecure,

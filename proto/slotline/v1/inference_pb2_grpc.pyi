@@ -54,7 +54,8 @@ class InferenceServiceStub:
     ALREADY_EXISTS: this caller's `request_id` is live. The first request is unharmed.
     FAILED_PRECONDITION: `chat` without a chat template, or text or a constraint without a
       tokenizer.
-    RESOURCE_EXHAUSTED: the queue is full; `grpc-retry-pushback-ms` says when to retry.
+    RESOURCE_EXHAUSTED: the queue is full; `grpc-retry-pushback-ms` says when to retry. A queued
+      request also gets this if a higher priority, or a caller with less of the queue, takes its place.
     DEADLINE_EXCEEDED: the deadline passed. A request that expires in the queue never runs.
     UNAVAILABLE: the server is loading, draining or failed. Try another replica.
     INTERNAL: the step that held this request failed.
@@ -76,6 +77,10 @@ class InferenceServiceStub:
     both calls, so that they hash to one replica. Cancelling the call always works.
 
     INVALID_ARGUMENT: an empty or malformed id.
+    """
+    ListRequests: _grpc.UnaryUnaryMultiCallable[_inference_pb2.ListRequestsRequest, _inference_pb2.ListRequestsResponse]
+    """Lists this caller's live requests on this replica, from both ports, the oldest first. Answers in
+    every state, without waiting for a step.
     """
     Health: _grpc.UnaryUnaryMultiCallable[_inference_pb2.HealthRequest, _inference_pb2.HealthResponse]
     """Reports the server's state, model and load. Answers in every state, without waiting for a step."""
@@ -106,7 +111,8 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
     ALREADY_EXISTS: this caller's `request_id` is live. The first request is unharmed.
     FAILED_PRECONDITION: `chat` without a chat template, or text or a constraint without a
       tokenizer.
-    RESOURCE_EXHAUSTED: the queue is full; `grpc-retry-pushback-ms` says when to retry.
+    RESOURCE_EXHAUSTED: the queue is full; `grpc-retry-pushback-ms` says when to retry. A queued
+      request also gets this if a higher priority, or a caller with less of the queue, takes its place.
     DEADLINE_EXCEEDED: the deadline passed. A request that expires in the queue never runs.
     UNAVAILABLE: the server is loading, draining or failed. Try another replica.
     INTERNAL: the step that held this request failed.
@@ -128,6 +134,10 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
     both calls, so that they hash to one replica. Cancelling the call always works.
 
     INVALID_ARGUMENT: an empty or malformed id.
+    """
+    ListRequests: _aio.UnaryUnaryMultiCallable[_inference_pb2.ListRequestsRequest, _inference_pb2.ListRequestsResponse]  # type: ignore[assignment]
+    """Lists this caller's live requests on this replica, from both ports, the oldest first. Answers in
+    every state, without waiting for a step.
     """
     Health: _aio.UnaryUnaryMultiCallable[_inference_pb2.HealthRequest, _inference_pb2.HealthResponse]  # type: ignore[assignment]
     """Reports the server's state, model and load. Answers in every state, without waiting for a step."""
@@ -161,7 +171,8 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
         ALREADY_EXISTS: this caller's `request_id` is live. The first request is unharmed.
         FAILED_PRECONDITION: `chat` without a chat template, or text or a constraint without a
           tokenizer.
-        RESOURCE_EXHAUSTED: the queue is full; `grpc-retry-pushback-ms` says when to retry.
+        RESOURCE_EXHAUSTED: the queue is full; `grpc-retry-pushback-ms` says when to retry. A queued
+          request also gets this if a higher priority, or a caller with less of the queue, takes its place.
         DEADLINE_EXCEEDED: the deadline passed. A request that expires in the queue never runs.
         UNAVAILABLE: the server is loading, draining or failed. Try another replica.
         INTERNAL: the step that held this request failed.
@@ -195,6 +206,16 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
         both calls, so that they hash to one replica. Cancelling the call always works.
 
         INVALID_ARGUMENT: an empty or malformed id.
+        """
+
+    @_abc_1.abstractmethod
+    def ListRequests(
+        self,
+        request: _inference_pb2.ListRequestsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.ListRequestsResponse, _abc.Awaitable[_inference_pb2.ListRequestsResponse]]:
+        """Lists this caller's live requests on this replica, from both ports, the oldest first. Answers in
+        every state, without waiting for a step.
         """
 
     @_abc_1.abstractmethod
