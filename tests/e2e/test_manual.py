@@ -65,7 +65,7 @@ def test_the_request_file_runs(server, example, tmp_path):
     assert re.search(r"output tokens +8\b", result.stdout), result.output
 
 
-@each(commands(), r"slotline(\.server)? (serve|generate|chat|abort|health|batch|bench)\b")
+@each(commands(), r"slotline(\.server)? (serve|generate|chat|ps|abort|health|batch|bench)\b")
 def test_slotline_takes_the_commands_flags(example, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for file in re.findall(r"\w+\.(?:pem|key)", example):

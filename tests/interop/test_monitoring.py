@@ -1,17 +1,22 @@
 """What a balancer and Prometheus read."""
 
 import base64
+import json
 import math
 import re
 import struct
+from collections import defaultdict
 
 import httpx
 import pytest
 from google.protobuf.empty_pb2 import Empty
 from google.protobuf.unknown_fields import UnknownFieldSet
 
+from tests.e2e.helpers import ENDLESS
 from tests.interop.programs import run
-from tests.serving import PATIENCE
+from tests.interop.replicas import FLAGS
+from tests.manual import blocks
+from tests.serving import PATIENCE, serve
 
 pytestmark = pytest.mark.interop
 
@@ -31,6 +36,30 @@ def test_grpcurl_shows_the_load_report(server, method):
     for number in (6, 9):
         assert fields[number].wire_type == 1
         assert 0 < struct.unpack("<d", fields[number].data.to_bytes(8, "little"))[0] < math.inf
+
+
+def test_the_manuals_query_gives_tokens_by_team(folder, tmp_path):
+    """promtool runs it over three real scrapes."""
+    ((_, query),) = blocks("promql")
+    series = defaultdict(list)
+    with serve(folder, *FLAGS, "--caller-header", "x-team") as server:
+        for _ in range(3):
+            for team, ids in (("shop", [5, 6, 7]), ("search", [8])):
+                fields = ENDLESS | {"tokens": {"ids": ids}, "max_new_tokens": 4}
+                list(server.enqueue(metadata=[("x-team", team)], **fields))
+            text = httpx.get(f"http://{server.http}/metrics", timeout=PATIENCE, trust_env=False).text
+            for name, value in re.findall(r"^(slotline_\w+_tokens_total\S*) (\S+)$", text, re.M):
+                series[name].append(value)
+    # The day holds the last two of the three calls.
+    tokens = {'{caller="shop"}': 14, '{caller="search"}': 10, "{}": 0}
+    samples = [{"labels": labels, "value": value} for labels, value in tokens.items()]
+    test = {
+        "interval": "12h",
+        "input_series": [{"series": name, "values": " ".join(values)} for name, values in series.items()],
+        "promql_expr_test": [{"expr": query, "eval_time": "1d", "exp_samples": samples}],
+    }
+    (tmp_path / "test.json").write_text(json.dumps({"evaluation_interval": "12h", "tests": [test]}))
+    run("promtool", "test", "rules", tmp_path / "test.json")
 
 
 def test_promtool_accepts_the_metrics(server):
