@@ -45,7 +45,9 @@ def settled(server):
     yield server
     server.wait_until_idle()
     wait_until(lambda: server.memory().counted_bytes == 0, "the ledger to be empty")
-    assert rough.post(server, TEXT, **SHORT)[0] == 200
+    status, answer = rough.post(server, TEXT, **SHORT)
+    assert status == 200
+    server.wait_for_log(answer["id"].removeprefix("cmpl-"))  # or the next test could take this line for its own
 
 
 @pytest.fixture(scope="module")
@@ -370,7 +372,7 @@ def test_an_abort_that_comes_first_misses_and_a_cancel_never_does(server):
     request.ClearField("request_id")
     for _ in range(20):
         server.inference.Generate.future(request, PATIENCE, AUTHORIZED).cancel()
-    logged(server, since, "code=CANCELLED request_id=early")
+    logged(server, since, "code=CANCELLED .*request_id=early")
     server.wait_until_idle()
     assert "outcome=length" not in server.log[since:]
 
@@ -396,7 +398,7 @@ def test_an_unknown_route_or_method_leaves_a_line_without_its_name(server):
     assert rough.post(server, "/secret")[0] == 404
     with refused("UNIMPLEMENTED"):
         server.channel.unary_unary("/secret/Method")(b"", PATIENCE)
-    logged(server, since, r'method="POST \*" code=NOT_FOUND http_status=404')
+    logged(server, since, r'method="POST \*" code=NOT_FOUND .*http_status=404')
     logged(server, since, "method=_OTHER code=UNIMPLEMENTED")
     assert "secret" not in server.log[since:]
 
