@@ -226,6 +226,12 @@ class Call:
             delta.finish = self._finish()
         else:
             self._delivery = _CAUGHT_UP
+        if self.request and (check := self._transcript.check):
+            try:
+                await check.add(delta.text, delta.tool_calls, whole=bool(delta.finish and delta.finish.whole))
+            except CallError as error:
+                self._error, self.reason = error, None
+                raise
         return delta
 
     def _finish(self) -> Finish:

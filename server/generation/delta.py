@@ -54,6 +54,10 @@ class Finish:
     seed: int | None  # None if decoding was greedy
     broke_constraint: bool = False  # a stop cut the answer before its constraint was met
 
+    @property
+    def whole(self) -> bool:
+        return self.reason not in (FinishReason.LENGTH, FinishReason.ABORTED) and not self.broke_constraint
+
 
 @dataclass(slots=True)
 class Delta:

@@ -5,7 +5,6 @@ import logging
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from dataclasses import replace
 from enum import Enum, auto
 from typing import TYPE_CHECKING
 
@@ -155,7 +154,6 @@ class Generator:
             if index:
                 await asyncio.sleep(0)
             if not call.ended.done():
-                request = replace(request, caller=caller.identity, max_running=caller.max_running)
                 call.begin(calls[call], request, model)
                 self._by_request[request] = call
                 self._engine.submit(request)

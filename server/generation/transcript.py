@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from ..engine.request import Request, Score
 from ..errors import CallError
 from ..text.answers.thoughts import Place, ThoughtReader
+from ..text.constraints.enforced import AnswerCheck
 from ..text.constraints.matcher import Matcher
 from ..text.constraints.thought_limit import ThoughtLimit
 from ..text.detokenizer import Detokenizer
@@ -29,6 +30,9 @@ class Transcript:
         )
         self._matcher = masks if isinstance(masks, Matcher) else None
         constrained = self._matcher is not None
+        self.check: AnswerCheck | None = None  # of what its grammar cannot express
+        if self._matcher and self._matcher.schemas and model.compiler:
+            self.check = AnswerCheck(self._matcher.schemas, model.compiler.find_fault)
         # The checkpoint's stop strings end only a free answer: a constraint decides where its own ends.
         strings = [
             *query.stop_strings,

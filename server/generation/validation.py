@@ -159,6 +159,8 @@ def _build_request(caller: Caller, query: Query, ids: list[int], model: ServedMo
         prompt_logprobs=query.prompt_logprobs,
         top_logprobs=query.top_logprobs,
         priority=query.priority,
+        caller=caller.identity,
+        max_running=caller.max_running,
         cache_salt=caller.scope(query.cache_salt),
         # A caller's own constraint takes the place of these, since the two together might allow no token.
         constraint=defaults.bans(() if info.encoder_decoder else ids),

@@ -47,7 +47,9 @@ def settled(server):
     wait_until(lambda: server.memory().counted_bytes == 0, "the ledger to be empty")
     status, answer = rough.post(server, TEXT, **SHORT)
     assert status == 200
-    server.wait_for_log(answer["id"].removeprefix("cmpl-"))  # or the next test could take this line for its own
+    server.wait_for_log(
+        answer["id"].removeprefix("cmpl-")
+    )  # or the next test could take this line for its own
 
 
 @pytest.fixture(scope="module")

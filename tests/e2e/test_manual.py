@@ -15,7 +15,6 @@ from typer.testing import CliRunner
 
 from tests.manual import PAGES, ROOT, aimed_at, blocks, commands, each
 from tests.serving import SMOL, serve, settings_from
-from tests.tool_templates import save_tool_model
 
 
 @pytest.fixture(scope="module")
@@ -31,10 +30,10 @@ def test_python_examples_print_an_answer(server, example, capsys):
 
 
 @each(blocks("python"), "tools=")
-def test_the_tools_example_gets_a_call(example, tmp_path, capsys):
-    with serve(save_tool_model(tmp_path, "llama3"), "--device", "cpu", "--http", "127.0.0.1:0") as server:
+def test_the_tools_example_gets_a_call_though_the_template_has_no_tools(example, capsys):
+    with serve(SMOL, "--device", "cpu", "--http", "127.0.0.1:0", "--kv-slots", 512) as server:
         exec(aimed_at(server, example), {})
-    assert "".join(capsys.readouterr().out.split()).startswith('get_weather{"city"')
+    assert "".join(capsys.readouterr().out.split()).startswith('get_weather{"city":"Oslo"}')
 
 
 @each(blocks("python"), "service_config")

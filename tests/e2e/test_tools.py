@@ -181,7 +181,7 @@ BAD = {
     "chat.tools has 262145 bytes": {"tools": [{"name": "f", "description": "x" * 262144}]},
     "chat.tools[0].parameters_json_schema is not valid JSON": tool("{"),
     'chat.tools[0].parameters_json_schema must have the type "object"': tool('{"type": "string"}'),
-    "uniqueItems": tool('{"properties": {"a": {"uniqueItems": true}}}') | {"require_tool_call": True},
+    "'#/properties/a'": tool('{"properties": {"a": {"type": "strin"}}}') | {"require_tool_call": True},
     "chat.require_tool_call needs at least one": {"tools": [], "require_tool_call": True},
     "chat.require_tool_call needs a new turn": {"require_tool_call": True, "continue_final_message": True},
     "chat.messages[1].tool_calls belongs in an assistant message": history("user"),

@@ -19,7 +19,8 @@ TEMPLATE = r"""
   {{- '<|im_end|>\n' }}
 {%- endfor %}
 {%- if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}
-  {%- if enable_thinking is false %}{{ '<think>\n\n</think>\n\n' }}{% endif %}
+  {%- if enable_thinking is false %}{{ '<think>\n\n</think>\n\n' }}
+  {%- elif opened %}{{ '<think>\n' }}{% endif %}
 {%- endif %}"""
 
 # A cue in the prompt chooses the script. The tool's result has a cue that outranks the question's.
@@ -32,10 +33,13 @@ def _call(name, arguments):
     return f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
 
 
+DRAFT = f"Should I write {_call('get_weather', '{}')}? No, it lacks the one city that they named, so not yet."
 SCRIPTS = {
     "": "Hello. Goodbye.",
     "tourists": f"<think>\n{THOUGHT}\n</think>\n\n{PREAMBLE}\n{_call('get_weather', ARGUMENTS)}",
     "visitors": f"<think>\n{THOUGHT}\n</think>\n\n{_call('PartialWeather', ARGUMENTS)}",
+    "sailors": f"<think>\n{DRAFT}\n</think>\n\n{_call('get_weather', ARGUMENTS)}",
+    "poetry": "Write </think> to stop.",
     "script": _call("files.patch", r'{"input": "say \"é\"\n"}'),
     "record": '{"tags": ["x", "x"]}',
     "snow": f"<think>\nCold.\n</think>\n\n{REPORT}",

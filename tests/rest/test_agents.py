@@ -16,11 +16,6 @@ WEATHER = {"type": "function", "function": {"name": "get_weather", "parameters":
 PATCH = {"type": "custom", "custom": {"name": "files.patch"}}
 
 
-def streamed(web, messages):
-    with web.openai.chat.completions.stream(model="small", messages=messages, tools=[WEATHER]) as stream:
-        return stream.get_final_completion().choices[0]
-
-
 @pytest.mark.parametrize("key", ["reasoning", "reasoning_content"])
 def test_thoughts_names_refusals_and_custom_calls_reach_the_template(agent_web, key):
     call = {"id": "c1", "type": "custom", "custom": {"name": "files.patch", "input": "a"}}
@@ -38,6 +33,32 @@ def test_thoughts_names_refusals_and_custom_calls_reach_the_template(agent_web, 
     calls = [{"id": "c1", "name": "files.patch", "arguments_json": '{"input": "a"}'}]
     messages[1] = {"role": "assistant", "content": "No", "reasoning": "Hm", "tool_calls": calls}
     agent.assert_same_prompt(agent_web, usage["prompt_tokens"], messages=messages, thinking=False)
+
+
+@pytest.mark.parametrize(
+    ("cue", "arguments", "expected"),
+    [
+        ("sailors", {}, (agent.DRAFT, "", [agent.ARGUMENTS])),
+        ("sailors", {"opened": True}, (agent.DRAFT, "", [agent.ARGUMENTS])),
+        ("poetry", {"opened": True}, ("Write ", " to stop.", [])),
+        ("poetry", {"enable_thinking": False}, ("", "Write </think> to stop.", [])),
+    ],
+)
+def test_the_prompt_decides_what_is_thought_and_a_drafted_call_is_not_made(
+    agent_web, cue, arguments, expected
+):
+    messages = [{"role": "user", "content": f"For {cue}"}]
+    tools = [{"function": {"name": "get_weather"}}]
+    said = agent_web.post(CHAT, messages=messages, tools=tools, chat_template_kwargs=arguments)
+    said = said["choices"][0]["message"]
+    calls = [call["function"]["arguments"] for call in said.get("tool_calls", ())]
+    assert (said.get("reasoning", ""), said["content"] or "", calls) == expected
+
+    chat = {"messages": messages, "tools": [{"name": "get_weather"}], "template_arguments": arguments}
+    # With so many logprobs, even a unary answer is put together from several deltas.
+    answer = agent_web.grpc.generate(chat=chat, output={"top_logprobs": 20})
+    assert (answer.reasoning, answer.text, [call.arguments_json for call in answer.tool_calls]) == expected
+    assert cue != "sailors" or answer.usage.reasoning_tokens > 1024 / 21
 
 
 def test_a_custom_tool_gets_its_text(agent_web):

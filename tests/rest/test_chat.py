@@ -145,9 +145,9 @@ def test_required_calls_are_numbered_in_a_stream_or_limited_to_one(web):
 
 
 def test_a_strict_tools_schema_is_compiled_even_under_auto(web):
-    tool = {"name": "f", "parameters": {"properties": {"a": {"uniqueItems": True}}}}
+    tool = {"name": "f", "parameters": {"properties": {"a": {"type": "strin"}}}}
     assert chat(web, tools=[{"type": "function", "function": tool}], max_tokens=2).choices[0].message.content
-    with pytest.raises(openai.BadRequestError, match=r"tools cannot be enforced.*uniqueItems"):
+    with pytest.raises(openai.BadRequestError, match=r"parameters cannot be enforced.*#/properties/a"):
         chat(web, tools=[{"type": "function", "function": tool | {"strict": True}}], max_tokens=2)
 
 

@@ -92,7 +92,7 @@ def in_order(prompt, *parts):
 
 
 @pytest.mark.parametrize(
-    "name", DIALECTS.keys() - {"deepseek-r1-distill", "deepseek-v3.1", "kimi", "kimi-k2"}
+    "name", sorted(DIALECTS.keys() - {"deepseek-r1-distill", "deepseek-v3.1", "kimi", "kimi-k2"})
 )
 def test_a_history_that_the_template_takes_is_rendered_as_transformers_does(name):
     template = template_of(name)

@@ -8,7 +8,8 @@ import jsonschema
 import pydantic
 import pytest
 from slotline.server.errors import CallError
-from slotline.server.text.constraints import grammars
+from slotline.server.text.answers.thoughts import Place
+from slotline.server.text.constraints import enforced, grammars
 from slotline.server.text.constraints.kinds import JsonSchema
 from slotline.server.text.constraints.matcher import Matcher, Vocabulary
 
@@ -19,14 +20,18 @@ BYTES = Vocabulary([bytes([byte]) for byte in range(EOS)] + [b"</s>"], [EOS], [E
 DATE = {"type": "string", "format": "date"}
 
 
+def grammar_of(schema):
+    loose, _, _ = enforced.split(JsonSchema(json.dumps(schema)), None, "schema", True)
+    return grammars.write(loose, None, "schema", None, Place.ANSWER)
+
+
 def allows(schema, value):
     return allows_text(schema, json.dumps(value, separators=(",", ":")))
 
 
 def allows_text(schema, text):
     """Raises if the masks lead into a dead end."""
-    grammar = grammars.write(JsonSchema(json.dumps(schema)), None, "schema", None)
-    matcher = Matcher(BYTES, grammar, "schema")
+    matcher = Matcher(BYTES, grammar_of(schema), "schema")
     for token in [*text.encode(), EOS]:
         if not matcher.mask[token // 8] >> token % 8 & 1:
             return False
@@ -91,11 +96,9 @@ def test_no_spelling_of_a_key_evades_its_schema(schema, key):
     assert not allows_text(schema, f'{{"a":1,"{key}":"x"}}')
 
 
-def test_a_count_of_keys_that_a_repeated_key_could_meet_is_refused():
+def test_a_repeated_key_does_not_meet_a_count_of_keys():
     assert allows({"required": ["a"], "minProperties": 2}, {"a": 1, "b": 2})
     assert not allows_text({"required": ["a"], "minProperties": 2}, '{"a":1,"a":2}')
-    with pytest.raises(CallError, match="minProperties"):
-        allows({"items": {"minProperties": 2}}, [])
 
 
 INTEGER = {"type": "integer"}
@@ -145,11 +148,14 @@ def test_an_object_may_have_many_keys(required):
             "properties": {f"k{n}": {"items": {"$ref": "#/$defs/big"}, "maxItems": n} for n in range(2000)},
             "$defs": {"big": {"enum": list(range(9000))}},
         },
+        {
+            "prefixItems": [{"propertyNames": {"$ref": "#/$defs/big"}, "additionalProperties": {}}] * 2000,
+            "$defs": {"big": {"enum": list(map(str, range(5000)))}},
+        },
     ],
 )
 def test_a_schema_never_makes_a_huge_grammar(schema):
-    text = json.dumps(schema)
-    assert len(grammars.write(JsonSchema(text), None, "", None)) < 4 * len(text)
+    assert len(grammar_of(schema)) < 4 * len(json.dumps(schema))
 
 
 def test_a_comma_never_leads_to_a_dead_end():
@@ -189,8 +195,6 @@ def test_a_value_may_refer_to_the_whole():
 @pytest.mark.parametrize(
     ("extra", "cause"),
     [
-        ({"oneOf": [{"required": ["start"]}, {"required": ["end"]}]}, "may overlap"),
-        ({"not": {"required": ["end"]}}, "not"),
         ({"properties": {"a": {"$ref": "#/absent"}}}, "does not exist"),
         ({"properties": {"a": 1, "b": {}}}, "object or boolean"),
         ({"required": "end"}, "array"),
@@ -203,7 +207,7 @@ def test_an_object_with_optional_keys_is_refused_like_any_other(extra, cause):
 
 @pytest.mark.parametrize("schema", [*SCHEMAS, SPAN, MIXED, {"anyOf": [SPAN, MIXED]}])
 def test_any_walk_through_the_masks_ends_in_a_valid_answer(schema):
-    grammar, chance = grammars.write(JsonSchema(json.dumps(schema)), None, "", None), random.Random(0)
+    grammar, chance = grammar_of(schema), random.Random(0)
     weights = {EOS: 9, **dict.fromkeys(b'"}],', 30), ord("\\"): 9}
     for _ in range(10):
         matcher, text = Matcher(BYTES, grammar, ""), bytearray()
@@ -240,7 +244,6 @@ def test_no_spelling_of_a_nested_key_evades_its_schema(key):
 
 
 def test_a_large_integer_is_not_rounded():
-    with pytest.raises(CallError, match="beyond 2"):
-        allows({"enum": [2**53 + 1]}, 2**53)
+    assert allows({"enum": [2**53 + 1]}, 2**53 + 1)
     assert not allows({"type": "integer", "maximum": 2**53 + 3}, 2**53 + 4)
     assert allows({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, 2**62 + 1)

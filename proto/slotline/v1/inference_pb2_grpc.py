@@ -95,6 +95,8 @@ class InferenceServiceServicer:
         tokenizer.
         RESOURCE_EXHAUSTED: the queue is full; `grpc-retry-pushback-ms` says when to retry. A queued
         request also gets this if a higher priority, or a caller with less of the queue, takes its place.
+        ABORTED: the answer, or a tool call, fails a part of its schema that no grammar can express.
+        Another sample may pass.
         DEADLINE_EXCEEDED: the deadline passed. A request that expires in the queue never runs.
         UNAVAILABLE: the server is loading, draining or failed. Try another replica.
         INTERNAL: the step that held this request failed.

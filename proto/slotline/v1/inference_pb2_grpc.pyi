@@ -56,6 +56,8 @@ class InferenceServiceStub:
       tokenizer.
     RESOURCE_EXHAUSTED: the queue is full; `grpc-retry-pushback-ms` says when to retry. A queued
       request also gets this if a higher priority, or a caller with less of the queue, takes its place.
+    ABORTED: the answer, or a tool call, fails a part of its schema that no grammar can express.
+      Another sample may pass.
     DEADLINE_EXCEEDED: the deadline passed. A request that expires in the queue never runs.
     UNAVAILABLE: the server is loading, draining or failed. Try another replica.
     INTERNAL: the step that held this request failed.
@@ -113,6 +115,8 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
       tokenizer.
     RESOURCE_EXHAUSTED: the queue is full; `grpc-retry-pushback-ms` says when to retry. A queued
       request also gets this if a higher priority, or a caller with less of the queue, takes its place.
+    ABORTED: the answer, or a tool call, fails a part of its schema that no grammar can express.
+      Another sample may pass.
     DEADLINE_EXCEEDED: the deadline passed. A request that expires in the queue never runs.
     UNAVAILABLE: the server is loading, draining or failed. Try another replica.
     INTERNAL: the step that held this request failed.
@@ -173,6 +177,8 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
           tokenizer.
         RESOURCE_EXHAUSTED: the queue is full; `grpc-retry-pushback-ms` says when to retry. A queued
           request also gets this if a higher priority, or a caller with less of the queue, takes its place.
+        ABORTED: the answer, or a tool call, fails a part of its schema that no grammar can express.
+          Another sample may pass.
         DEADLINE_EXCEEDED: the deadline passed. A request that expires in the queue never runs.
         UNAVAILABLE: the server is loading, draining or failed. Try another replica.
         INTERNAL: the step that held this request failed.

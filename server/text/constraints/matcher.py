@@ -3,7 +3,7 @@
 import copy
 import re
 import threading
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -12,6 +12,7 @@ import numpy as np
 from llguidance.numpy import fill_next_token_bitmask_par
 
 from ...errors import CallError, invalid, quote
+from .enforced import Enforced
 
 # llguidance's own limits on the work for a grammar and for a token apply.
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
@@ -48,6 +49,7 @@ class Matcher:
         self, index: llguidance.LLTokenizer, grammar: str, field: str, stop_ids: Collection[int] = ()
     ) -> None:
         self._matcher = llguidance.LLMatcher(index, grammar, log_level=0, limits=_LIMITS)
+        self.schemas: Mapping[str, Enforced] = {}  # those that say more than the grammar does
         self._index = index
         self._field = field
         self._consumed = 0
@@ -102,8 +104,6 @@ class Matcher:
             cause = "no text that this model can write satisfies it"
         elif "TooComplex" in self._matcher.stop_reason() or "fuel" in error:
             cause = "it is too complex; simplify it"
-        elif "coerce_one_of" in error:  # Its own remedy is an option that callers cannot set.
-            cause = "the branches of a oneOf may overlap; use anyOf"
         elif reason := re.search(r"^error: (.*)", error, re.MULTILINE):  # after a copy of the whole regex
             cause = quote(reason[1], limit=200)
         else:

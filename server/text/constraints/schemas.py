@@ -3,24 +3,25 @@
 import json
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from ...errors import invalid
 from ..json_text import SPACE, SPACED_LARK
 from ..schema_branches import resolve
-from . import objects
+from . import objects, subschemas
 from .objects import Schema, TooIntricateError
 
+# Whether only one branch of a `oneOf` fits is left to validation.
+_COMMON = {"whitespace_pattern": SPACE, "coerce_one_of": True}
 # A model that is denied the space or the escape that it wants writes another value instead.
-_OPTIONS = {"whitespace_pattern": SPACE, "json_allow_general_unicode_escapes": True}
-_WITHOUT_ESCAPES = {"whitespace_pattern": SPACE, "json_allowed_escapes": 'nrbtf\\"'}
+_OPTIONS = _COMMON | {"json_allow_general_unicode_escapes": True}
+_WITHOUT_ESCAPES = _COMMON | {"json_allowed_escapes": 'nrbtf\\"'}
 _PLAIN_KEY = r"^[^\x00-\x1f\x7f]*$"
 # A character that JSON can only write with \u, as json.dumps or a pattern spells it.
 _CONTROL = re.compile(r"\\(u00|x)(0[0-7be-f]|1[0-9a-f]|7f)", re.IGNORECASE)
 _CHARACTER_CLASS = re.compile(r"(?<!\\)\[.*?\]")
 
-_EXACT_INTEGERS = 2**53  # llguidance reads every number as a double
 _INWARDS = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum": -1}
 _ANNOTATIONS = ("title", "description", "default", "examples")
 # Each value has its own copy of the definitions that it uses, which takes time. These bound the total.
@@ -34,18 +35,15 @@ _DATE = f"({_YEAR}-(0[^2]-..|1.-..|02-([01].|2[0-8]))|(..{_FOURTH}|{_FOURTH}00)-
 _TIME = "..:..:[0-5]"
 _PATTERNS = {"date": f"^{_DATE}", "time": f"^{_TIME}", "date-time": f"^{_DATE}.{_TIME}"}
 
-_HOLD_DATA = ("const", "enum", "default", "examples")
-_HOLD_NAMES = ("properties", "patternProperties", "$defs", "definitions")
-
 
 def grammars(name: str, schema: Schema, field: str) -> list[dict[str, Any]]:
     """Returns the grammar `name`, and those that it refers to.
 
-    Changes the schema in place. Whatever is malformed is left for llguidance to refuse.
+    Takes a loose schema, and changes it in place. Whatever is malformed is left for llguidance to refuse.
     """
-    nodes = list(_subschemas(schema))
+    nodes = list(subschemas.nodes(schema))
     for node in nodes:
-        _narrow(node, field)
+        _narrow(node)
     escapes = not any(map(_hinders_escapes, nodes))
     if not escapes and any(map(_needs_escape, nodes)):
         raise invalid(field, "cannot be enforced: it has both patternProperties and a control character")
@@ -54,7 +52,7 @@ def grammars(name: str, schema: Schema, field: str) -> list[dict[str, Any]]:
 
     def write(name: str, schema: Schema) -> dict[str, Any]:
         if escapes:
-            for node in _subschemas(schema):
+            for node in subschemas.nodes(schema):
                 _keep_keys_plain(node)
         return {"name": name, "json_schema": schema | options}
 
@@ -62,27 +60,14 @@ def grammars(name: str, schema: Schema, field: str) -> list[dict[str, Any]]:
         lark, values = _in_any_order(name, schema, nodes)
     except TooIntricateError:
         return [write(name, schema)]
-    if any("oneOf" in node for node in nodes):  # Unused, but llguidance checks that its branches differ.
-        values[f"{name}_whole"] = schema
     return [{"name": name, "lark_grammar": lark}, *(write(*value) for value in values.items())]
 
 
-def _narrow(node: Schema, field: str) -> None:
+def _narrow(node: Schema) -> None:
     format, others = node.get("format"), node.get("allOf", [])
     if isinstance(format, str) and format in _PATTERNS and isinstance(others, list):
         node["allOf"] = [*others, {"pattern": _PATTERNS[format]}]
-    least, required = node.get("minProperties"), node.get("required", [])
-    # No grammar can keep two further keys distinct.
-    if isinstance(least, int | float) and isinstance(required, list) and least > len(required) + 1:
-        raise invalid(field, "cannot be enforced: minProperties may exceed the required keys only by one")
-
-    def check_exact(digits: str) -> None:
-        if abs(int(digits)) > _EXACT_INTEGERS:
-            raise invalid(field, "cannot be enforced: a const or enum has an integer beyond 2^53")
-
-    if "const" in node or "enum" in node:
-        json.loads(json.dumps([node.get("const"), node.get("enum")]), parse_int=check_exact)
-    for keyword, sign in _INWARDS.items():
+    for keyword, sign in _INWARDS.items():  # llguidance reads every number as a double.
         bound = node.get(keyword)
         if (
             isinstance(bound, int)
@@ -147,7 +132,7 @@ def stand_alone(value: Schema, schema: Schema, dump: Callable[[Any], str]) -> Sc
     names: dict[str, str] = {}
     definitions, pending = {}, [value]
     while pending:
-        for node in _subschemas(pending.pop()):
+        for node in subschemas.nodes(pending.pop()):
             if "$ref" in node:
                 target = _resolve(schema, reference := node["$ref"])
                 if reference not in names:
@@ -167,18 +152,3 @@ def _resolve(schema: Schema, reference: Any) -> Any:
 
 def _without(node: Any, keywords: tuple[str, ...]) -> Any:
     return {k: v for k, v in node.items() if k not in keywords} if isinstance(node, dict) else node
-
-
-def _subschemas(schema: Any) -> Iterator[Schema]:
-    pending: list[Any] = [schema]
-    while pending:
-        node = pending.pop()
-        if isinstance(node, list):
-            pending += node
-        elif isinstance(node, dict):
-            for keyword, value in node.items():
-                if keyword in _HOLD_NAMES and isinstance(value, dict):
-                    pending += value.values()
-                elif keyword not in _HOLD_DATA:
-                    pending.append(value)
-            yield node

@@ -1,4 +1,4 @@
-"""Compiles a new grammar in a child process, before the server does.
+"""Compiles a new grammar in a child process, before the server does. Answers are validated there too.
 
 llguidance's limits do not cover all of its work. A long chain of rules or `$ref`s overflows its stack, and
 some patterns take it minutes. A thread can neither survive the one nor be stopped in the other.
@@ -10,11 +10,17 @@ import resource
 import signal
 import sys
 import threading
+from collections.abc import Callable
 from multiprocessing.connection import Connection
+from typing import Any, TypeVar
+
+import llguidance
 
 from ...children import GONE, Child, connect_to_parent
 from ...errors import CallError, Code
 from .matcher import Matcher, Vocabulary
+
+T = TypeVar("T")
 
 CPU_SECONDS = 2
 _MEMORY_BYTES = 1 << 30
@@ -33,13 +39,18 @@ class Trials:
 
     def survives(self, grammar: str) -> bool:
         """Whether compiling it ends within the limits, be it with an error."""
+        return self.run(_compile, grammar) is not None
+
+    def run(self, job: Callable[..., T], *arguments: Any) -> T | None:
+        """Returns `job(the vocabulary's index, *arguments)`, or None if that passed a limit."""
         for _ in range(_ATTEMPTS):
             child = self._take_child()
-            if _ask(child, pickle.dumps(grammar)):
+            result: T | None = _ask(child, pickle.dumps((job, arguments)))
+            if result is not None:
                 self._idle.append(child)
-                return True
+                return result
             if -child.process.returncode not in _FROM_OUTSIDE:
-                return False
+                return None
         raise _killed()
 
     def _take_child(self) -> Child:
@@ -62,26 +73,31 @@ def _killed() -> CallError:
     return CallError(Code.UNAVAILABLE, "the process that tries grammars was killed: retry the call")
 
 
-def _ask(child: Child, message: bytes) -> bool:
-    """Takes a pickle. Returns whether the child lived to answer it."""
+def _ask(child: Child, message: bytes) -> Any:
+    """Takes a pickle. Returns the child's answer, or None if it did not live to give one."""
     with contextlib.suppress(*GONE):
         child.connection.send_bytes(message)
-        child.connection.recv()
-        return True
+        return child.connection.recv()
     child.connection.close()
     child.process.wait()
-    return False
+    return None
 
 
-def _try_grammars(server: Connection) -> None:
+def _compile(index: llguidance.LLTokenizer, grammar: str) -> bool:
+    with contextlib.suppress(CallError):
+        Matcher(index, grammar, field="")
+    return True
+
+
+def _do_jobs(server: Connection) -> None:
     index = server.recv().index()
+    server.send("ready")
     while True:
-        server.send("ready")
-        grammar = server.recv()  # It raises once the server has gone, and so ends the process.
+        job, arguments = server.recv()  # It raises once the server has gone, and so ends the process.
         signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)  # Its signal kills.
-        with contextlib.suppress(CallError):
-            Matcher(index, grammar, field="")
+        result = job(index, *arguments)
         signal.setitimer(signal.ITIMER_PROF, 0)
+        server.send(result)
 
 
 if __name__ == "__main__":
@@ -89,4 +105,4 @@ if __name__ == "__main__":
     if sys.platform == "linux":  # macOS refuses this limit.
         resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
     threading.stack_size(_STACK_BYTES)
-    threading.Thread(target=_try_grammars, args=(connect_to_parent(),)).start()
+    threading.Thread(target=_do_jobs, args=(connect_to_parent(),)).start()
