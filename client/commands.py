@@ -122,8 +122,8 @@ def chat(
     max_reasoning_tokens: MaxReasoningTokens = None,
 ) -> None:
     """Talk with the model. Ctrl-C stops an answer and keeps the conversation; Ctrl-D leaves."""
+    from ._chat import converse
     from ._health import require_serving
-    from ._terminal import converse
 
     if not require_serving(common, 0).model.has_chat_template:
         raise CommandError(

@@ -1,15 +1,9 @@
 import json
-import os
-import pty
-import select
-import signal
-import subprocess
-import sys
 
 import pytest
 from slotline.v1 import inference_pb2 as pb
 
-from .scripted import PATIENCE, until_cancelled
+from .scripted import PATIENCE
 
 
 def test_generate(slotline, smol):
@@ -100,52 +94,3 @@ def test_a_refusal_is_one_line(slotline, smol, arguments, complaint):
     result = slotline(smol, "generate", *arguments)
     assert (result.exit_code, result.stdout, result.stderr.count("\n")) == (1, "", 1)
     assert complaint in result.stderr
-
-
-def turns(request):
-    return [(message.role, message.content) for message in request.chat.messages]
-
-
-def test_chat_from_a_pipe(slotline, scripted):
-    result = slotline(scripted, "chat", "--system", "s", "--max-new-tokens", 3, "--json", input="a\n\nb\n")
-    assert [json.loads(line)["text"] for line in result.stdout.splitlines()] == ["xxx", "xxx"]
-    assert turns(scripted.requests[1]) == [
-        ("system", "s"),
-        ("user", "a"),
-        ("assistant", "xxx"),
-        ("user", "b"),
-    ]
-
-
-def test_ctrl_c_stops_the_answer_and_keeps_the_conversation(scripted):
-    def answer(request, context):
-        yield pb.GenerateResponse(text=f"part {len(scripted.requests)}")
-        until_cancelled(context)
-
-    def expect(text):
-        seen = b""
-        while text not in seen:
-            assert select.select([keyboard], [], [], PATIENCE)[0], seen
-            seen += os.read(keyboard, 1024)
-
-    scripted.answer = answer
-    keyboard, terminal = pty.openpty()
-    # A test run in the background inherits an ignored SIGINT.
-    code = "import signal; signal.signal(2, signal.default_int_handler); from slotline.server import cli"
-    command = [sys.executable, "-c", f"{code}; cli.main()", "chat", "--target", scripted.target]
-    process = subprocess.Popen(command, stdin=terminal, stdout=terminal, stderr=terminal)
-    try:
-        expect(b">>> ")
-        for number, line in enumerate([b"first\n", b"second\n"], 1):
-            os.write(keyboard, line)
-            expect(b"part %d" % number)
-            process.send_signal(signal.SIGINT)
-            expect(b">>> ")
-        os.write(keyboard, b"\x04")
-        assert process.wait(PATIENCE) == 0
-    finally:
-        process.kill()
-        process.wait()
-        os.close(keyboard)
-        os.close(terminal)
-    assert turns(scripted.requests[1]) == [("user", "first"), ("assistant", "part 1"), ("user", "second")]

@@ -1,0 +1,70 @@
+"""`slotline chat`: a conversation with a person at a terminal, or with the lines of a pipe."""
+
+import sys
+from collections.abc import Iterator
+from typing import Unpack
+
+import grpc
+from prompt_toolkit import PromptSession
+from prompt_toolkit.key_binding import KeyBindings
+from prompt_toolkit.output import create_output
+from slotline.v1.inference_pb2 import GenerateResponse
+
+from ._clients import Client
+from ._errors import describe
+from ._flags import Common
+from ._messages import GenerateOptions
+from ._terminal import print_json, print_pieces
+
+
+def converse(client: Client, common: Common, system: str | None, **options: Unpack[GenerateOptions]) -> None:
+    """Answers each message on standard input, until it ends."""
+    messages = [{"role": "system", "content": system}] if system else []
+    attended = sys.stdin.isatty()
+    for text in filter(str.strip, _typed() if attended else _piped()):
+        turn = [*messages, {"role": "user", "content": text}]
+        answer = GenerateResponse()
+        try:
+            with client.stream(turn, timeout=common.timeout, **options) as stream:
+                print_pieces(stream, answer, quiet=common.json)
+        except KeyboardInterrupt:  # leaving the block has cancelled the call
+            if not attended:
+                raise
+        except grpc.RpcError as error:
+            if not attended:
+                raise
+            print(f"error: {describe(error, common.target)}", file=sys.stderr)  # the person may try again
+            continue
+        if common.json:
+            print_json(answer)
+        if answer.text:
+            messages = [*turn, {"role": "assistant", "content": answer.text, "reasoning": answer.reasoning}]
+
+
+def _piped() -> Iterator[str]:
+    for line in sys.stdin:
+        yield line.removeprefix("\ufeff").rstrip("\r\n")
+
+
+def _typed() -> Iterator[str]:
+    """A paste is one message, however many lines it has. The history is never written to a file."""
+    keys = KeyBindings()
+    keys.add("enter")(lambda event: event.current_buffer.validate_and_handle())
+    keys.add("escape", "enter")(lambda event: event.current_buffer.newline(copy_margin=False))
+    session = PromptSession[str](
+        ">>> ",
+        multiline=True,
+        prompt_continuation="... ",
+        key_bindings=keys,
+        output=create_output(sys.stdout if sys.stdout.isatty() else sys.stderr),
+    )
+    print("Alt-Enter adds a line. Ctrl-C stops an answer. Ctrl-D leaves.", file=sys.stderr)
+    while True:
+        try:
+            text = session.prompt()
+        except EOFError:
+            return
+        except KeyboardInterrupt:  # pressed just after an answer ended, it must not lose the conversation
+            print("Ctrl-D leaves.", file=sys.stderr)
+        else:
+            yield text
