@@ -40,7 +40,8 @@ class AnswerFormat:
         # Markers that are special tokens have no text, yet the parser finds them in text.
         self.special: dict[str, int] = {}
         self._spellings = {tools: Spellings(tokenizer, keep_special=False) for tools in (False, True)}
-        for format in filter(None, (self.thought, self.calls)):
+        formats: list[ThoughtFormat | CallFormat] = [self.thought] if self.thought else []
+        for format in (*formats, self.calls):
             for token in tokenizer.encode(" ".join(_markup(astuple(format)[1:])), add_special_tokens=False):
                 name = tokenizer.spell(token, keep_special=True).strip()
                 if name and not tokenizer.spell(token, False) and token != tokenizer.wrapped.unk_token_id:
