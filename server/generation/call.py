@@ -10,7 +10,7 @@ from enum import Enum, auto
 
 from ..engine.request import Ending, Outcome, Request, Score
 from ..errors import CallError, Code, quote, server_fault
-from ..security import Caller
+from ..security import SERVER, Caller
 from ..telemetry.record import Generation
 from ..text.conversation import Chat
 from .delta import Delta, Finish, FinishReason, Timing, Usage
@@ -176,7 +176,9 @@ class Call:
             self.reason = FinishReason.EOS if ids[-1] in self._eos_ids else FinishReason.STOP
         elif ending.outcome is Outcome.FAILED:
             self._error = self._transcript.constraint_error
-            if self._error is None:  # A step's error is its whole batch's, and may quote another caller.
+            if self.caller is SERVER:
+                self._error = CallError(Code.INTERNAL, ending.error)
+            elif self._error is None:  # A step's error is its whole batch's, and may quote another caller.
                 log.error("Request %s failed: %s", quote(self.id), ending.error)
                 self._error = server_fault()
         elif ending.outcome is Outcome.ABORTED and self._cut is _Cut.OVERFLOW:

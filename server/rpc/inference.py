@@ -27,12 +27,13 @@ class InferenceService:
         self._generator = generator
 
     async def Generate(self, request: pb.GenerateRequest, exchange: Exchange) -> pb.GenerateResponse:
-        response, texts = pb.GenerateResponse(), []
+        response, texts, thoughts = pb.GenerateResponse(), [], []
         async with self._call(request, exchange, stream=False) as call:
             async for delta in call:
                 response.MergeFrom(write_delta(delta, call.id, self._generator.name))
                 texts.append(delta.text)
-        response.text = "".join(texts)
+                thoughts.append(delta.reasoning)
+        response.text, response.reasoning = "".join(texts), "".join(thoughts)
         return response
 
     async def GenerateStream(self, request: pb.GenerateRequest, exchange: Exchange) -> None:

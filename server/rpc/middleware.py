@@ -53,6 +53,8 @@ class Exchange:
     async def send_headers(self, *pairs: tuple[str, str]) -> None:
         """grpc can never end a call whose task was cancelled in the middle of sending these."""
         self.headers_sent = asyncio.ensure_future(self._context.send_initial_metadata(pairs))
+        # It fails if the caller has gone, and then nobody is left to await it.
+        self.headers_sent.add_done_callback(lambda sent: sent.cancelled() or sent.exception())
         await asyncio.shield(self.headers_sent)
 
     async def send(self, response: Message) -> None:
@@ -131,7 +133,7 @@ class Middleware:
                 trailers.append((ID_HEADER, record.request_id))
             with self._ledger.stranded(exchange.hold.sending):  # The status can only follow that message.
                 if exchange.headers_sent is not None:
-                    await exchange.headers_sent
+                    await asyncio.wait([exchange.headers_sent])
                 await statuses.abort(context, error, trailers)
         context.set_trailing_metadata(tuple(trailers))
 

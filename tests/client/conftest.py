@@ -24,7 +24,8 @@ def slotline():
     """Runs a command against a server, in this process."""
 
     def run(server, *arguments, input=None, env=None):
-        env = {"SLOTLINE_TARGET": getattr(server, "target", server), **(env or {})}
+        # The runner restores what it is given, and `bench` sets PYTHONSAFEPATH for its children.
+        env = {"SLOTLINE_TARGET": getattr(server, "target", server), "PYTHONSAFEPATH": None, **(env or {})}
         return CliRunner().invoke(
             app, list(map(str, arguments)), input=input, env=env, catch_exceptions=False
         )

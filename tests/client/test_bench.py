@@ -185,7 +185,7 @@ def test_a_failure_stops_the_run(slotline, scripted, answer, complaint):
 @pytest.mark.parametrize(
     ("arguments", "complaint"),
     [
-        ("sinlge", "neither a file nor one of single, chat"),
+        ("sinlge", "neither a file nor one of single, few"),
         ("single long", "long needs a context of 16,512 tokens; the server's is 4,096"),
         ("single --rate 1 --concurrency 1", "not both"),
         ("single --rate inf", "--rate must be"),

@@ -50,19 +50,19 @@ def test_abort_returns_in_the_middle_of_a_step_and_harms_no_other_request(family
     other = {"tokens": {"ids": random_ids(20, "other")}, "max_new_tokens": 4, "sampling": {"temperature": 0}}
     with serve(tiny_model(family).folder, "--no-prefix-cache") as server:
         expected = server.generate(**other).token_ids
-        passes = server.server.engine._runner._passes
-        listen, calls, results = passes.between_layers, [], []
+        worker = server.server.engine._runner._worker
+        listen, calls, results = worker.between_layers, [], []
 
         def abort_and_hold():
             """The step's next layer does not start until Abort has returned."""
-            passes.between_layers = listen
+            worker.between_layers = listen
             if not calls:
                 abort = server.inference.Abort.future(pb.AbortRequest(request_id="job"), timeout=PATIENCE)
                 calls.append(server.enqueue(**other))
                 wait_until(lambda: listen() or abort.done(), "Abort")
                 results.append(abort.result())
 
-        passes.between_layers = abort_and_hold
+        worker.between_layers = abort_and_hold
         answer = server.generate(request_id="job", **ENDLESS)
         assert (answer.finish_reason, answer.token_ids) == (ABORTED, [])
         assert next(calls[0]).token_ids == expected

@@ -226,6 +226,7 @@ def test_unread_answers_have_a_bound_in_total(folder):
         with rough.unread_streams(server, 40) as streams:  # 100 MB
             memory = server.memory()
             assert memory.counted_bytes < 18 << 20 and memory.live_mib - before < 30
+            time.sleep(1)  # Only then does a reader count as stopped, and give way to one that reads.
             assert rough.submit(server, **rough.SCORED).result().prompt_logprobs == whole.prompt_logprobs
             endings = []
             for stream in streams:

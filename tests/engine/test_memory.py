@@ -74,7 +74,8 @@ def test_bursts_turns_aborts_and_preemption(name, device, monkeypatch):
     monkeypatch.setattr(admission, "_FIRST_GUESS", 2)  # so that answers outgrow the pool
     system = ids(0, 150)
     with serving(tiny(name).folder, device, 400, "--step-tokens", 37 if device == "cpu" else 101) as server:
-        burst = together(server, [system + ids(n, 4 + 3 * n) for n in range(1, 9)], 3)
+        # Each goes on for over 8 tokens, or its snapshot before its end would lie inside the system prompt.
+        burst = together(server, [system + ids(n, 6 + 3 * n) for n in range(1, 9)], 3)
         assert sum(max(0, 150 - response.usage.cached_prompt_tokens) for _, response in burst) <= 2 * 150
 
         ((prompt, answer),) = first = together(server, [ids(9, 90)], 40)

@@ -33,7 +33,10 @@ def _call(name, arguments):
     return f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
 
 
-DRAFT = f"Should I write {_call('get_weather', '{}')}? No, it lacks the one city that they named, so not yet."
+DRAFT = (
+    f"Should I write {_call('get_weather', '{}')}? No, it lacks the one city that they named, so not yet. "
+    "Once I have put its name in, I can make a proper call for them."
+)
 SCRIPTS = {
     "": "Hello. Goodbye.",
     "tourists": f"<think>\n{THOUGHT}\n</think>\n\n{PREAMBLE}\n{_call('get_weather', ARGUMENTS)}",

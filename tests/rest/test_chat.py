@@ -136,7 +136,7 @@ def test_a_named_tool_is_called_and_its_result_goes_back_in(web):
 
 
 def test_required_calls_are_numbered_in_a_stream_or_limited_to_one(web):
-    fields = {"tools": TOOLS[:1], "tool_choice": "required", "logit_bias": {"2": -100}, "max_tokens": 150}
+    fields = {"tools": TOOLS[:1], "tool_choice": "required", "logit_bias": {"2": -100}, "max_tokens": 300}
     chunks = list(chat(web, **fields, stream=True))
     calls = [call for chunk in chunks for call in chunk.choices[0].delta.tool_calls or ()]
     assert len(calls) > 1 and [call.index for call in calls] == list(range(len(calls)))

@@ -54,7 +54,7 @@ def test_a_fault_in_the_server_is_internal_and_its_message_forges_no_line(traced
 def test_json_logs_and_no_prompt_or_output_anywhere(tiny_folder, tmp_path):
     template = tmp_path / "template"
     template.write_text(
-        "{{ raise_exception(messages[0].content) if messages[1] is defined else messages[0].content }}"
+        "{{ raise_exception(messages[0].content) if fail is defined else messages[0].content }}"
     )
     (tmp_path / "keys").write_text(f"key-{SECRET}\n")
     key = ("authorization", f"Bearer key-{SECRET}")
@@ -72,7 +72,7 @@ def test_json_logs_and_no_prompt_or_output_anywhere(tiny_folder, tmp_path):
             joined(server.enqueue(chat={"messages": [message]}, metadata=headers, **private)),
         ]
         with refused("INVALID_ARGUMENT", SECRET):
-            next(server.enqueue(chat={"messages": [message] * 2}, metadata=[key]))
+            next(server.enqueue(chat={"messages": [message], "template_arguments": {"fail": 1}}, metadata=[key]))
         with refused("NOT_FOUND", SECRET):
             next(server.enqueue(prompt=SECRET, model=SECRET, metadata=[key]))
         with refused("UNAUTHENTICATED"):

@@ -1,5 +1,6 @@
 import pytest
 from slotline.server.checkpoints.checkpoint import Checkpoint
+from slotline.server.text.constraints import matcher
 from slotline.server.text.tokenizer_loading import load_tokenizer
 
 from tests import folders
@@ -29,3 +30,9 @@ def tokenizers(tmp_path_factory):
 @pytest.fixture(scope="session", params=KINDS)
 def tokenizer(request, tokenizers):
     return tokenizers[request.param]
+
+
+@pytest.fixture(autouse=True)
+def own_batch_of_masks():
+    """A thread computes the masks of all that it has advanced together, and tests differ in vocabulary."""
+    matcher._advanced.matchers.clear()

@@ -116,7 +116,7 @@ OTHERS = [
     ({"oneOf": [INTEGER, {"type": "number"}]}, 1.5, 1, "oneOf"),
     ({"not": {"const": 1}}, 2, 1, "not"),
     ({"if": {"required": ["a"]}, "then": {"required": ["b"]}}, {"a": 1, "b": 1}, {"a": 1}, "required"),
-    ({"dependentRequired": {"format": ["not"]}}, {"format": 1, "not": 1}, {"format": 1}, "required"),
+    ({"dependentRequired": {"format": ["not"]}}, {"format": 1, "not": 1}, {"format": 1}, "dependentRequired"),
     ({"contains": STRING, "minContains": 2}, ["a", "b"], ["a"], "ontains"),
     (
         {"allOf": [{"properties": {"a": {}}}], "unevaluatedProperties": False},
