@@ -1,7 +1,9 @@
 """`slotline chat`: a conversation with a person at a terminal, or with the lines of a pipe."""
 
+import signal
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Unpack
 
 import grpc
@@ -10,7 +12,7 @@ from prompt_toolkit.key_binding import KeyBindings
 from prompt_toolkit.output import create_output
 from slotline.v1.inference_pb2 import GenerateResponse
 
-from ._clients import Client
+from ._clients import Client, Stream
 from ._errors import describe
 from ._flags import Common
 from ._messages import GenerateOptions
@@ -25,20 +27,34 @@ def converse(client: Client, common: Common, system: str | None, **options: Unpa
         turn = [*messages, {"role": "user", "content": text}]
         answer = GenerateResponse()
         try:
-            with client.stream(turn, timeout=common.timeout, **options) as stream:
+            with (
+                client.stream(turn, timeout=common.timeout, **options) as stream,
+                _ctrl_c_cancels(stream) if attended else nullcontext(),
+            ):
                 print_pieces(stream, answer, quiet=common.json)
-        except KeyboardInterrupt:  # leaving the block has cancelled the call
+        except KeyboardInterrupt:  # before the call was queued
             if not attended:
                 raise
         except grpc.RpcError as error:
             if not attended:
                 raise
-            print(f"error: {describe(error, common.target)}", file=sys.stderr)  # the person may try again
-            continue
+            if error.code() is not grpc.StatusCode.CANCELLED:
+                print(f"error: {describe(error, common.target)}", file=sys.stderr)  # the person may try again
+                continue
         if common.json:
             print_json(answer)
         if answer.text:
             messages = [*turn, {"role": "assistant", "content": answer.text, "reasoning": answer.reasoning}]
+
+
+@contextmanager
+def _ctrl_c_cancels(stream: Stream) -> Iterator[None]:
+    """A KeyboardInterrupt inside grpc can leave one of its locks held, and the next call would hang."""
+    previous = signal.signal(signal.SIGINT, lambda *_: stream.cancel())
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
 
 
 def _piped() -> Iterator[str]:

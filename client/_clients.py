@@ -33,9 +33,13 @@ Response = TypeVar("Response")
 class Stream:
     """An answer in pieces. The last has the finish reason and the usage."""
 
-    def __init__(self, request_id: str, pieces: Iterator[GenerateResponse]) -> None:
+    def __init__(self, request_id: str, pieces: "grpc._CallIterator[GenerateResponse]") -> None:
         self.request_id = request_id
         self._pieces = pieces
+
+    def cancel(self) -> None:
+        """Ends the call, from any thread or a signal handler. Its reader gets the status CANCELLED."""
+        self._pieces.cancel()
 
     def __iter__(self) -> Self:
         return self

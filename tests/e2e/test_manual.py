@@ -60,7 +60,7 @@ def test_the_grammar_constrains(server, example):
 def test_the_request_file_runs(server, example, tmp_path):
     (tmp_path / "requests").write_text(example)
     arguments = ["bench", str(tmp_path / "requests"), "--target", server.target, "--max-new-tokens", "2"]
-    result = CliRunner().invoke(cli.app, arguments)
+    result = CliRunner().invoke(cli.app, arguments, env={"PYTHONSAFEPATH": None})  # restored afterwards
     assert re.search(r"output tokens +8\b", result.stdout), result.output
 
 

@@ -72,7 +72,11 @@ def test_json_logs_and_no_prompt_or_output_anywhere(tiny_folder, tmp_path):
             joined(server.enqueue(chat={"messages": [message]}, metadata=headers, **private)),
         ]
         with refused("INVALID_ARGUMENT", SECRET):
-            next(server.enqueue(chat={"messages": [message], "template_arguments": {"fail": 1}}, metadata=[key]))
+            next(
+                server.enqueue(
+                    chat={"messages": [message], "template_arguments": {"fail": 1}}, metadata=[key]
+                )
+            )
         with refused("NOT_FOUND", SECRET):
             next(server.enqueue(prompt=SECRET, model=SECRET, metadata=[key]))
         with refused("UNAUTHENTICATED"):
