@@ -134,7 +134,10 @@ class Middleware:
             with self._ledger.stranded(exchange.hold.sending):  # The status can only follow that message.
                 if exchange.headers_sent is not None:
                     await asyncio.wait([exchange.headers_sent])
-                await statuses.abort(context, error, trailers)
+                try:
+                    await statuses.abort(context, error, trailers)
+                except grpc.aio.InternalError:  # Its caller has gone, and grpc would log that as a fault.
+                    raise asyncio.CancelledError from None
         context.set_trailing_metadata(tuple(trailers))
 
 

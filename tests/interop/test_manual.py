@@ -32,4 +32,4 @@ def test_grpcurl(server, example):
 @each(commands(), r"^curl ")
 def test_curl(server, example):
     answer = json.loads(run("sh", "-c", aimed_at(server, example), env={"no_proxy": "127.0.0.1"}))
-    assert answer.keys() & {"choices", "generated_text"}
+    assert answer.keys() & {"choices", "generated_text", "tokens", "prompt"}

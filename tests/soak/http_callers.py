@@ -53,6 +53,8 @@ class HttpCallers:
         path, body = requests.http(chance)
         status, content = await self._exchange(rough.request(path, body | {"stream": True}))
         if status == "200":
+            if b'"code":"resource_exhausted"' in content:  # A higher priority took its place in the queue.
+                return "429"
             assert content.endswith(b"data: [DONE]\n\n"), "the stream was cut short"
             assert content.count(b'"finish_reason":"length"') == body["n"], "not one finish reason a choice"
         return status
