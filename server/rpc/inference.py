@@ -63,11 +63,10 @@ class InferenceService:
             yield call
 
 
-def serve_health(generator: Generator) -> grpc.GenericRpcHandler:
+def serve_health(generator: Generator) -> Any:
     """Like a probe, Health needs no key and leaves no trace. Its request has no field, and is never read."""
 
     async def health(_: object, context: Context) -> bytes:
         return write_health(generator).SerializeToString()
 
-    methods: dict[str, Any] = {"Health": grpc.stream_unary_rpc_method_handler(health)}
-    return grpc.method_handlers_generic_handler(SERVICE.full_name, methods)
+    return grpc.stream_unary_rpc_method_handler(health)

@@ -49,13 +49,11 @@ class Listener:
         self._health = health.aio.HealthServicer()
         self._publishing: set[asyncio.Task[None]] = set()
         middleware = Middleware(generator, security)
-        self._server.add_generic_rpc_handlers(
-            [
-                middleware.serve(inference.SERVICE, inference.InferenceService(generator)),
-                middleware.serve(tokenizer.SERVICE, tokenizer.TokenizerService(generator)),
-                inference.serve_health(generator),
-            ]
-        )
+        # A registered method has its own queue of new calls, so Health and Abort pass a flood of Generate.
+        register = self._server.add_registered_method_handlers
+        methods = middleware.serve(inference.SERVICE, inference.InferenceService(generator))
+        register(_INFERENCE, methods | {"Health": inference.serve_health(generator)})
+        register(_TOKENIZER, middleware.serve(tokenizer.SERVICE, tokenizer.TokenizerService(generator)))
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         services = (_INFERENCE, _TOKENIZER, health.SERVICE_NAME, reflection.SERVICE_NAME)
         reflection.enable_server_reflection(services, self._server)

@@ -77,7 +77,7 @@ class Middleware:
         self._security = security
         self._load_reports = load_reports.LoadReports(generator)
 
-    def serve(self, service: ServiceDescriptor, servicer: object) -> grpc.GenericRpcHandler:
+    def serve(self, service: ServiceDescriptor, servicer: object) -> dict[str, Any]:
         """The service's methods, as far as the servicer has handlers of their names."""
         methods: dict[str, Any] = {}
         for method in service.methods:
@@ -85,7 +85,7 @@ class Middleware:
                 kind = message_factory.GetMessageClass(method.input_type)
                 answer = partial(self._answer, f"{service.full_name}/{method.name}", kind, handler)
                 methods[method.name] = grpc.stream_stream_rpc_method_handler(answer)
-        return grpc.method_handlers_generic_handler(service.full_name, methods)
+        return methods
 
     async def refuse_unknown(self, _: object, context: Context) -> None:
         with self._telemetry.observe("_OTHER", dict(_text_metadata(context)), _peer(context)) as record:
