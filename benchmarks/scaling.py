@@ -93,7 +93,7 @@ def inputs(server):
         (
             "documents",
             400,
-            lambda n: http(CHAT, messages=HELLO, chat_template_kwargs={"documents": words(n)}),
+            lambda n: http(CHAT, messages=HELLO, chat_template_kwargs={"notes": words(n)}),
         ),
         ("a schema's properties", 30, lambda n: constrained(json_schema=json.dumps(schema(n)))),
         ("a regex's branches", 100, lambda n: constrained(regex="|".join(words(n)))),

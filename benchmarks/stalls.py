@@ -9,6 +9,7 @@ A row is the longest gap between its messages while those calls were made. It ex
 
 import argparse
 import multiprocessing
+import os
 import sys
 import tempfile
 import time
@@ -124,6 +125,7 @@ def main():
         processes = multiprocessing.get_context("spawn")
         listener, theirs = processes.Pipe()
         processes.Process(target=listen, args=(server.target, theirs), daemon=True).start()
+        os.nice(19)  # Real callers do not pack their messages on the server's cores.
         print("| Calls | End as | Median gap, ms | Longest gap, ms |\n|---|---|---|---|")
         for name, make_calls in kinds(server).items():
             if any(word in name for word in words):

@@ -5,6 +5,7 @@ tokenizing a megabyte needs a hundred more.
 """
 
 import asyncio
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -18,7 +19,14 @@ _PAUSE_SECONDS = 0.015
 # Threads start only when they are needed.
 _small = ThreadPoolExecutor(4, "small-input")
 _medium = ThreadPoolExecutor(2, "medium-input")
-_large = ThreadPoolExecutor(1, "large-input")
+_LARGE = "large-input"
+_large = ThreadPoolExecutor(1, _LARGE)
+
+
+def pause() -> None:
+    """For a job to call between its long parts, each of which holds the GIL."""
+    if threading.current_thread().name.startswith(_LARGE):
+        time.sleep(_PAUSE_SECONDS)
 
 
 def run(size: int, work: Callable[[], T]) -> asyncio.Future[T]:
@@ -26,8 +34,7 @@ def run(size: int, work: Callable[[], T]) -> asyncio.Future[T]:
     box = [work]  # An executor keeps a cancelled job until its turn, but an emptied box holds no input.
 
     def job() -> T:
-        if lane is _large:
-            time.sleep(_PAUSE_SECONDS)
+        pause()
         return box[0]()
 
     future = asyncio.get_running_loop().run_in_executor(lane, job)

@@ -64,6 +64,7 @@ async def read(request: Request, model: type[M], hold: Hold) -> M:
 
 def _parse_large(body: bytearray, model: type[M]) -> tuple[M, int]:
     objects, values = _count(body)
+    lanes.pause()
     return _parse(body, model), 2 * len(body) + objects * _OBJECT_BYTES + values * TOKEN_BYTES
 
 
@@ -72,6 +73,7 @@ def _parse(body: bytearray, model: type[M]) -> M:
         fields = from_json(body.removeprefix(BOM_UTF8), allow_inf_nan=False)
     except ValueError as error:
         raise CallError(Code.INVALID_ARGUMENT, f"the body is not JSON in UTF-8: {error}") from error
+    lanes.pause()
     try:
         return model.model_validate(fields)
     except ValidationError as error:
