@@ -26,7 +26,7 @@ def grammar_of(schema):
 
 
 def allows(schema, value):
-    return allows_text(schema, json.dumps(value, separators=(",", ":")))
+    return allows_text(schema, json.dumps(value, separators=(",", ":"), ensure_ascii=False))
 
 
 def allows_text(schema, text):
