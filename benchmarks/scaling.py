@@ -91,7 +91,7 @@ def inputs(server):
         ),
         ("earlier calls", 100, lambda n: http(CHAT, messages=history(n), tools=tools(1))),
         (
-            "documents",
+            "template arguments",
             400,
             lambda n: http(CHAT, messages=HELLO, chat_template_kwargs={"notes": words(n)}),
         ),
