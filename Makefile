@@ -34,7 +34,7 @@ run: $(READY) ## Serve a model: [MODEL=name or folder] [ARGS="flags"]
 # The workers share the cores, so torch's idle threads must sleep and not spin.
 test: $(READY) ## Run the tests that need only Python: [ARGS="pytest arguments"]
 	OMP_WAIT_POLICY=PASSIVE $(PYTHON) -m pytest -m "not gpu and not interop" \
-		-n auto --maxprocesses 4 --dist loadfile $(ARGS)
+		-n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-interop: $(READY) $(NODE_MODULES) ## Run the tests that need the programs in .ci/install
 	OMP_WAIT_POLICY=PASSIVE $(PYTHON) -m pytest -m interop tests/interop $(ARGS)

@@ -4,7 +4,7 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Unpack
+from typing import Any, Unpack
 
 import grpc
 from prompt_toolkit import PromptSession
@@ -19,12 +19,21 @@ from ._messages import GenerateOptions
 from ._terminal import print_json, print_pieces
 
 
-def converse(client: Client, common: Common, system: str | None, **options: Unpack[GenerateOptions]) -> None:
+def converse(
+    client: Client,
+    common: Common,
+    system: str | None,
+    images: list[bytes],
+    **options: Unpack[GenerateOptions],
+) -> None:
     """Answers each message on standard input, until it ends."""
-    messages = [{"role": "system", "content": system}] if system else []
+    messages: list[dict[str, Any]] = [{"role": "system", "content": system}] if system else []
     attended = sys.stdin.isatty()
     for text in filter(str.strip, _typed() if attended else _piped()):
         turn = [*messages, {"role": "user", "content": text}]
+        if images and len(messages) == bool(system):
+            parts = [*({"image": {"data": data}} for data in images), {"text": text}]
+            turn[-1] = {"role": "user", "parts": parts}
         answer = GenerateResponse()
         try:
             with (

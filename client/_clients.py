@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, Unpack
 
 import grpc
 from google.protobuf.message import Message
+from slotline.v1.embedding_pb2 import EmbedResponse, RerankResponse
+from slotline.v1.embedding_pb2_grpc import EmbeddingServiceStub
 from slotline.v1.inference_pb2 import (
     AbortRequest,
     AbortResponse,
@@ -20,9 +22,21 @@ from slotline.v1.tokenizer_pb2 import DetokenizeRequest, DetokenizeResponse, Tok
 from slotline.v1.tokenizer_pb2_grpc import TokenizerServiceStub
 
 from ._endpoint import Endpoint, File
-from ._messages import GenerateOptions, Input, Messages, TokenizeOptions, generate_request, tokenize_request
+from ._messages import (
+    EmbedOptions,
+    GenerateOptions,
+    Input,
+    Messages,
+    RerankOptions,
+    TokenizeOptions,
+    embed_request,
+    generate_request,
+    rerank_request,
+    tokenize_request,
+)
 
 if TYPE_CHECKING:
+    from slotline.v1.embedding_pb2_grpc import EmbeddingServiceAsyncStub
     from slotline.v1.inference_pb2_grpc import InferenceServiceAsyncStub
     from slotline.v1.tokenizer_pb2_grpc import TokenizerServiceAsyncStub
 
@@ -66,6 +80,7 @@ class _Connected(Generic[Channel]):
     _open: Callable[..., Channel]
     _inference: Any  # each subclass says which kind of stub its channel gives
     _tokenizer: Any
+    _embedding: Any
 
     def __init__(
         self,
@@ -95,6 +110,7 @@ class _Connected(Generic[Channel]):
         self._channel: Channel = channel or self._open(self._endpoint)
         self._inference = InferenceServiceStub(self._channel)
         self._tokenizer = TokenizerServiceStub(self._channel)
+        self._embedding = EmbeddingServiceStub(self._channel)
 
     @property
     def target(self) -> str:
@@ -116,6 +132,7 @@ class Client(_Connected[grpc.Channel]):
     _open = staticmethod(Endpoint.channel)
     _inference: InferenceServiceStub
     _tokenizer: TokenizerServiceStub
+    _embedding: EmbeddingServiceStub
 
     def generate(
         self, input: Input, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
@@ -135,6 +152,23 @@ class Client(_Connected[grpc.Channel]):
             yield Stream(request.request_id, call)
         finally:
             call.cancel()
+
+    def embed(
+        self, texts: str | Sequence[str], *, timeout: float | None = None, **options: Unpack[EmbedOptions]
+    ) -> EmbedResponse:
+        """Returns a vector for each text, from an embedding model."""
+        return self._call(self._embedding.Embed, embed_request(texts, options), timeout)
+
+    def rerank(
+        self,
+        query: str,
+        documents: Sequence[str],
+        *,
+        timeout: float | None = None,
+        **options: Unpack[RerankOptions],
+    ) -> RerankResponse:
+        """Returns the documents' indices and scores, the best first, from a cross-encoder."""
+        return self._call(self._embedding.Rerank, rerank_request(query, documents, options), timeout)
 
     def abort(self, request_id: str, *, timeout: float | None = None) -> AbortResponse:
         """Ends a live request, whose call returns what it has so far. Its slots are free on return."""
@@ -179,6 +213,7 @@ class AsyncClient(_Connected[grpc.aio.Channel]):
     _open = staticmethod(Endpoint.async_channel)
     _inference: "InferenceServiceAsyncStub"
     _tokenizer: "TokenizerServiceAsyncStub"
+    _embedding: "EmbeddingServiceAsyncStub"
 
     async def generate(
         self, input: Input, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
@@ -198,6 +233,23 @@ class AsyncClient(_Connected[grpc.aio.Channel]):
             yield AsyncStream(request.request_id, aiter(call))
         finally:
             call.cancel()
+
+    async def embed(
+        self, texts: str | Sequence[str], *, timeout: float | None = None, **options: Unpack[EmbedOptions]
+    ) -> EmbedResponse:
+        """See `Client.embed`."""
+        return await self._call(self._embedding.Embed, embed_request(texts, options), timeout)
+
+    async def rerank(
+        self,
+        query: str,
+        documents: Sequence[str],
+        *,
+        timeout: float | None = None,
+        **options: Unpack[RerankOptions],
+    ) -> RerankResponse:
+        """See `Client.rerank`."""
+        return await self._call(self._embedding.Rerank, rerank_request(query, documents, options), timeout)
 
     async def abort(self, request_id: str, *, timeout: float | None = None) -> AbortResponse:
         """See `Client.abort`."""

@@ -31,8 +31,9 @@ def _existing_file(text: str) -> Path:
     return path
 
 
+file_flag = functools.partial(flag, parser=_existing_file, metavar="FILE")
 _connection = functools.partial(flag, rich_help_panel="Connection")
-_pem = functools.partial(_connection, parser=_existing_file, metavar="FILE")
+_pem = functools.partial(file_flag, rich_help_panel="Connection")
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
+from slotline.v1.embedding_pb2 import EmbedRequest, RerankRequest
 from slotline.v1.inference_pb2 import Chat, ChatMessage, GenerateRequest, Tool
 from slotline.v1.tokenizer_pb2 import TokenizeRequest
 
@@ -52,12 +53,44 @@ class GenerateOptions(TokenizeOptions, total=False):
     ignore_eos: bool | None
     logprobs: bool | None
     top_logprobs: int | None
+    logprob_token_ids: Sequence[int] | None
     prompt_logprobs: bool | None
+    prompt_logprobs_start: int | None
     keep_special_tokens: bool | None
     json_schema: str | Mapping[str, Any] | None
     regex: str | None
     choices: Sequence[str] | None
     lark_grammar: str | None
+
+
+class PoolingOptions(TypedDict, total=False):
+    request_id: str | None
+    model: str | None
+    truncate: bool | None
+    priority: int | None
+
+
+class EmbedOptions(PoolingOptions, total=False):
+    dimensions: int | None
+    prompt_name: str | None
+
+
+class RerankOptions(PoolingOptions, total=False):
+    top_n: int | None
+
+
+def embed_request(texts: str | Sequence[str], options: Mapping[str, Any]) -> EmbedRequest:
+    request = EmbedRequest(texts=[texts] if isinstance(texts, str) else texts, **options)
+    request.request_id = request.request_id or uuid.uuid4().hex
+    return request
+
+
+def rerank_request(query: str, documents: Sequence[str], options: Mapping[str, Any]) -> RerankRequest:
+    if isinstance(documents, str):
+        raise TypeError("documents must be a list of strings")
+    request = RerankRequest(query=query, documents=documents, **options)
+    request.request_id = request.request_id or uuid.uuid4().hex
+    return request
 
 
 def _keywords() -> dict[str, tuple[str, ...]]:

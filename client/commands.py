@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from ._errors import CommandError
-from ._flags import Common, client_command, flag
+from ._flags import Common, client_command, file_flag, flag
 
 commands = typer.Typer()
 
@@ -113,6 +113,9 @@ def _read_text(option: str, file: Path) -> str:
 def chat(
     common: Common,
     system: Annotated[str | None, flag("--system", "A system message.")] = None,
+    image: Annotated[
+        list[Path] | None, file_flag("--image", "Goes with the first message. May be repeated.")
+    ] = None,
     max_new_tokens: MaxNewTokens = None,
     temperature: Temperature = None,
     top_p: TopP = None,
@@ -134,6 +137,7 @@ def chat(
             client,
             common,
             system,
+            [path.read_bytes() for path in image or ()],
             max_new_tokens=max_new_tokens,
             temperature=temperature,
             top_p=top_p,

@@ -36,6 +36,11 @@ class KvDtype(StrEnum):
     fp8 = "fp8"
 
 
+class Speculate(StrEnum):
+    ngram = "ngram"
+    mtp = "mtp"
+
+
 class LogFormat(StrEnum):
     text = "text"
     json = "json"
@@ -126,6 +131,20 @@ def serve(
     kv_dtype: Annotated[
         KvDtype, _flag("kv-dtype", "DTYPE", "auto, or fp8 for twice the slots.")
     ] = KvDtype.auto,
+    no_images: Annotated[bool, _flag("no-images", None, "Leaves an image encoder unloaded.")] = False,
+    lora_dir: Annotated[
+        Path | None, _flag("lora-dir", "DIR", "Serves each LoRA adapter in it, by its folder's name.")
+    ] = None,
+    max_lora_rank: Annotated[
+        int, _flag("max-lora-rank", "N", "The highest rank of an adapter.", min=1, max=1024)
+    ] = EngineOptions.max_lora_rank,
+    max_loras: Annotated[int, _flag("max-loras", "N", "The most adapters on the device at once.", min=1)] = 8,
+    speculate: Annotated[
+        Speculate | None, _flag("speculate", "KIND", "ngram or mtp: guesses tokens, to speed up few streams.")
+    ] = None,
+    draft_tokens: Annotated[
+        int, _flag("draft-tokens", "N", "The most tokens that --speculate guesses at once.", min=1, max=15)
+    ] = EngineOptions.draft_tokens,
     tls_cert: Annotated[
         Path | None, _flag("tls-cert", "FILE", "Serves over TLS, with this PEM certificate chain.")
     ] = None,
@@ -186,6 +205,11 @@ def serve(
         tensor_parallel=tensor_parallel,
         quantize=quantize and quantize.value,
         kv_dtype=kv_dtype.value,
+        speculate=speculate and speculate.value,
+        draft_tokens=draft_tokens,
+        images=not no_images,
+        max_loras=max_loras if lora_dir else 0,
+        max_lora_rank=max_lora_rank,
     )
     settings = Settings(
         model=model,
@@ -195,6 +219,7 @@ def serve(
         eos_tokens=tuple(eos_token or ()),
         served_name=served_name,
         aliases=tuple(alias or ()),
+        lora_dir=lora_dir,
         trust_remote_code=trust_remote_code,
         listen=listen,
         http=http,

@@ -12,6 +12,10 @@ class StartupError(Exception):
     """The server cannot start. The message gives the cause and the remedy, and is shown with no traceback."""
 
 
+class BadAdapterError(Exception):
+    """Its message continues "The adapter NAME", and has no path, as callers see it."""
+
+
 class Code(Enum):
     """Named after gRPC's status codes."""
 
@@ -20,6 +24,7 @@ class Code(Enum):
     ALREADY_EXISTS = auto()
     FAILED_PRECONDITION = auto()
     ABORTED = auto()
+    CANCELLED = auto()
     RESOURCE_EXHAUSTED = auto()
     UNAVAILABLE = auto()
     UNAUTHENTICATED = auto()

@@ -37,6 +37,8 @@ SCHEMA_BYTES = 256 << 10  # and those of all choices, or of all tools
 REGEX_BYTES = 16 << 10
 LARK_BYTES = 64 << 10
 CHOICES = 4096
+IMAGES, IMAGE_PIXELS, IMAGES_TOKENS = 64, 50_000_000, 1 << 16
+TEXTS, TEXTS_TOKENS = 2048, 1 << 20  # to embed or rerank
 
 
 def connections() -> int:

@@ -1,9 +1,25 @@
+import gc
+import os
+
 import pytest
 
 from tests.serving import SMOL, serve_process
 
+# These take longest. Started last, one would leave the other workers idle.
+FIRST = ("test_compiles.py", "test_agents.py", "test_limits.py", "test_one_machine.py", "test_families.py")
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    return os.cpu_count() + 1  # The extra one runs while tests of time limits wait.
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all of torch and transformers
+
 
 def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name not in FIRST)
     needing_gpu = [item for item in items if item.get_closest_marker("gpu")]
     if needing_gpu:
         import torch

@@ -3,6 +3,7 @@
 tests/e2e/test_limits.py checks how each ends and what it costs, and benchmarks/stalls.py whom it delays.
 """
 
+import asyncio
 import http.client
 import json
 import socket
@@ -17,6 +18,8 @@ from tests.serving import PATIENCE, Connection
 from tests.watched import AUTHORIZED, KEY
 
 GENERATE = "/slotline.v1.InferenceService/Generate"
+CHECK, WATCH = "/grpc.health.v1.Health/Check", "/grpc.health.v1.Health/Watch"
+REFLECT = "/grpc.reflection.v1.ServerReflection/ServerReflectionInfo"
 TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
 HEALTHZ = b"GET /healthz HTTP/1.1\r\nHost: a\r\n"
 MEGABYTE = "word 123 " * 111_000
@@ -45,8 +48,8 @@ def empty_messages(count):
     return bytes([wrapper]) + sized
 
 
-def compressed(server, data, metadata, count=8):
-    call = server.channel.unary_unary(GENERATE).future
+def compressed(server, data, metadata, count=8, method=GENERATE):
+    call = server.channel.unary_unary(method).future
     return [call(data, PATIENCE, metadata, compression=grpc.Compression.Gzip) for _ in range(count)]
 
 
@@ -55,11 +58,27 @@ def tokenize(server, text, count):
     return [server.tokenizer.Tokenize.future(request, PATIENCE, AUTHORIZED) for _ in range(count)]
 
 
+def cancel_once_sent(server, method, data, count):
+    """Each call is cancelled as its last byte leaves, so the server learns of both together."""
+
+    async def send(channel):
+        call = channel.stream_stream(method)(metadata=AUTHORIZED)
+        with suppress(grpc.RpcError):  # There may be no room for it.
+            await call.write(data)
+        call.cancel()
+
+    async def main():
+        async with grpc.aio.insecure_channel(server.target, [("grpc.enable_http_proxy", 0)]) as channel:
+            await asyncio.gather(*(send(channel) for _ in range(count)))
+
+    asyncio.run(main())
+
+
 @contextmanager
-def unsent_requests(server, count):
+def unsent_requests(server, count, method=GENERATE):
     """Calls that have sent their headers, and no message."""
     over = threading.Event()
-    call = server.channel.stream_unary(GENERATE).future
+    call = server.channel.stream_unary(method).future
     calls = [call(iter(over.wait, True), PATIENCE, AUTHORIZED) for _ in range(count)]
     try:
         yield calls

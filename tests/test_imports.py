@@ -24,6 +24,7 @@ DEPTH = {
     "telemetry": 8,
     "security": 8,
     "limits": 8,
+    "lanes": 8,
     "children": 9,
     "errors": 9,
 }

@@ -97,7 +97,8 @@ def _request(record: dict[str, Any], max_new_tokens: int | None) -> GenerateRequ
     schema = record.get("json_schema")
     if not isinstance(schema, dict | str | None):
         raise ValueError('"json_schema" must be an object')
-    return generate_request(value, {"max_new_tokens": int(length), "json_schema": schema})
+    options = {"max_new_tokens": int(length), "json_schema": schema, "model": record.get("model")}
+    return generate_request(value, options)
 
 
 def _first_exchange(

@@ -32,7 +32,7 @@ def follow(settings: Settings, rank: int, parent_port: int = 0) -> NoReturn:
             from ..engine.startup import build_follower
             from . import joining
 
-            checkpoint = Checkpoint.open(settings.model, settings.revision)
+            checkpoint = Checkpoint.open(settings.model, settings.revision, settings.engine.images)
             if not parent_port and (placement := torchrun.placement()):
                 ranks = joining.join_torchrun(settings, checkpoint, placement, _give_up)
             else:

@@ -9,7 +9,6 @@ import torch.distributed as dist
 
 from ..checkpoints import sharding
 from ..checkpoints.checkpoint import Checkpoint
-from ..checkpoints.dtypes import choose_dtype
 from ..engine.runner import hardware
 from ..errors import StartupError
 from ..parallel import torchrun
@@ -56,7 +55,7 @@ def _join(
     device = hardware.choose_device(options.device, local_rank)
     ranks = Ranks(store, rank, options.tensor_parallel, device, on_loss)
     # Ranks that differ in these would hang, or sum what does not belong together.
-    dtype = choose_dtype(options.dtype, checkpoint.config.dtype, spec.overflows_float16, device)
+    dtype = checkpoint.dtype(options.dtype, device)
     shared = (spec, dtype, {name: value for name, value in vars(options).items() if name != "device"})
     digests = ranks.exchange("compare settings", hashlib.sha256(repr(shared).encode()).hexdigest())
     if odd := [str(other) for other, digest in enumerate(digests) if digest != digests[0]]:

@@ -2,13 +2,16 @@
 
 import asyncio
 import logging
+import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
-from ..errors import summarize
+from ..errors import BadAdapterError, StartupError, summarize
+from ..generation.adapters import AdapterFolder
 from ..generation.defaults import Defaults
 from ..generation.model import ServedModel
 from ..text.constraints.compiler import Compiler
@@ -17,6 +20,7 @@ from ..text.tokenizer_loading import load_chat_template, load_tokenizer
 from .settings import Settings
 
 if TYPE_CHECKING:
+    from ..checkpoints.checkpoint import Checkpoint
     from ..engine.engine import Engine
     from ..parallel.group import Ranks
 
@@ -42,6 +46,8 @@ async def load(settings: Settings, on_rank_lost: Callable[[str], None]) -> Loade
     def work() -> None:
         try:
             result.set_result(_load(settings, on_loss))
+        except BadAdapterError as error:
+            result.set_exception(StartupError(f"The adapter {settings.model} {error}."))
         except Exception as error:
             result.set_exception(error)
         except BaseException as error:  # a Rust library's panic, or a checkpoint's code that calls exit
@@ -58,9 +64,14 @@ def _load(settings: Settings, on_loss: Callable[[str], None]) -> Loaded:
     from .joining import lead
 
     # The quick parts come first, so that a mistake in them does not wait for the weights.
-    checkpoint = Checkpoint.open(settings.model, settings.revision)
+    if settings.lora_dir and not (settings.lora_dir.is_dir() and os.access(settings.lora_dir, os.R_OK)):
+        raise StartupError(f"--lora-dir {settings.lora_dir} is not a folder that can be read.")
+    checkpoint = Checkpoint.open(settings.model, settings.revision, settings.engine.images)
     tokenizer = load_tokenizer(checkpoint, settings.tokenizer, settings.trust_remote_code)
-    chat_template = load_chat_template(tokenizer, settings.chat_template)
+    vision = checkpoint.vision
+    chat_template = load_chat_template(
+        tokenizer, settings.chat_template, (vision.placeholder, vision.token) if vision else ()
+    )
     vocab_size = checkpoint.spec.vocab_size
     call_ends = chat_template.format.turn_ends if chat_template else []
     eos_ids = find_eos_ids([*checkpoint.eos_ids, *call_ends], tokenizer, settings.eos_tokens, vocab_size)
@@ -72,8 +83,34 @@ def _load(settings: Settings, on_loss: Callable[[str], None]) -> Loaded:
     engine = build_engine(checkpoint, settings.engine, ranks)
     if not settings.engine.random_weights:
         checkpoint.files.mark_whole()
-    compiler = Compiler(tokenizer, vocab_size, eos_ids) if tokenizer and eos_ids else None
-    model = ServedModel(
-        settings.name, engine.info, eos_ids, defaults, tokenizer, chat_template, compiler, settings.aliases
+    compiler = (
+        Compiler(tokenizer, vocab_size, eos_ids) if tokenizer and eos_ids and not checkpoint.pooling else None
     )
-    return Loaded(engine, model, ranks)
+    model = ServedModel(
+        settings.name,
+        engine.info,
+        eos_ids,
+        defaults,
+        tokenizer,
+        chat_template,
+        compiler,
+        settings.aliases,
+        checkpoint.pooling,
+    )
+    return Loaded(engine, _with_adapters(model, checkpoint, settings), ranks)
+
+
+def _with_adapters(model: ServedModel, checkpoint: "Checkpoint", settings: Settings) -> ServedModel:
+    from ..checkpoints.files import Files
+
+    if (bank := model.info.adapters) is None:
+        return model
+    if checkpoint.adapter is not None:
+        model = replace(model, adapter=bank.read(checkpoint.adapter))
+        checkpoint.adapter.mark_whole()
+    if settings.lora_dir is not None:
+        folder = AdapterFolder(
+            settings.lora_dir, lambda path: bank.read(Files(path.name, path)), 2 * bank.slots
+        )
+        model = replace(model, adapters=folder)
+    return model

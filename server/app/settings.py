@@ -16,6 +16,7 @@ class Settings:
     eos_tokens: tuple[str, ...] = ()
     served_name: str | None = None
     aliases: tuple[str, ...] = ()
+    lora_dir: Path | None = None
     trust_remote_code: bool = False
     listen: str = "127.0.0.1:50051"
     http: str | None = None

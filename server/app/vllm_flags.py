@@ -8,6 +8,7 @@ _ALWAYS = "leave it out, as that is always on"
 _QUIET = "leave it out, as prompts and statistics are never logged"
 _PARALLEL = "use --tensor-parallel N"
 _QUANTIZE = "use --quantize fp8 or int8, or leave it out for a checkpoint that is already quantized"
+_LORA = "put each adapter in a folder of its name, and use --lora-dir DIR"
 _REPLICAS = "start one server for each replica"
 
 ADVICE = {
@@ -31,6 +32,10 @@ ADVICE = {
     "--data-parallel-size": _REPLICAS,
     "-dp": _REPLICAS,
     "--no-enable-prefix-caching": "use --no-prefix-cache",
+    "--speculative-config": "use --speculate ngram or mtp, and --draft-tokens N",
+    "--enable-lora": _LORA,
+    "--lora-modules": _LORA,
+    "--language-model-only": "use --no-images",
     "--load-format": "use --random-weights for `dummy`, and otherwise leave it out",
     "--download-dir": "set the variable HF_HUB_CACHE",
     "--api-key": "put the key in a file, and use --api-key-file FILE",

@@ -54,9 +54,12 @@ class Reader:
         self.device = device
         self.values_read = 0
         self._shards = shards
+        self._heights: dict[str, int] = {}  # of what has been read
         self._format = format
         # From the family's names to the checkpoint's own.
         self._names = {re.sub(f"^(?:{tensor_names.prefix})", "", name): name for name in shards.paths}
+        for old, new in tensor_names.renamed.items():
+            self._names = {re.sub(f"{re.escape(old)}$", new, key): name for key, name in self._names.items()}
         harmless = re.compile(
             "|".join(
                 filter(None, (_BUFFERS, _OTHER_HEADS, tensor_names.unused, _CALIBRATION if format else ""))
@@ -73,7 +76,7 @@ class Reader:
         joined = torch.empty(wanted.shape, dtype=dtype, device=self.device)
         rows = joined.flatten(0, -2) if joined.ndim > 2 else joined
         if cut.rows is not None:
-            sources, places = _stored_rows(wanted).sort()
+            sources, places = stored_rows(wanted).sort()
         for piece, start, end in self._pieces(wanted):
             if cut.rows is None:
                 rows[start:end] = _wide(piece.copy(slice(None), cut.columns, self.device))
@@ -89,7 +92,7 @@ class Reader:
     def matrix(self, wanted: Wanted, dtype: torch.dtype, narrow: torch.dtype | None) -> Matrix:
         if self._format is None:
             return narrowed(self.tensor(wanted, dtype), narrow)
-        as_stored, height = _stored_rows(wanted).numpy(), wanted.shape[-2]
+        as_stored, height = stored_rows(wanted).numpy(), wanted.shape[-2]
         columns = wanted.cut.columns if wanted.cut else slice(None)
         by_source = as_stored.argsort()
         sources = as_stored[by_source]
@@ -105,6 +108,9 @@ class Reader:
             for _, firsts in groupby(sorted(runs), lambda first: first // height)
         ]
         return narrowed(packing.stack(joined, dtype) if len(wanted.shape) > 2 else joined[0], narrow)
+
+    def heights(self, wanted: Wanted) -> list[int] | None:
+        return [self._heights[name] for name in self._names_of(wanted)]
 
     def cache_scales(self, stored: Stored, layer: int) -> Tensor | None:
         attention, scales = stored.modules[0].format(layer).rpartition(".")[0], []
@@ -149,6 +155,7 @@ class Reader:
             end = start + math.prod(piece.shape[:1])
             if end > _height(whole) or piece.shape != (end - start, *row_shape):
                 raise _wrong_shape(found, whole)
+            self._heights[name] = end - start
             yield piece, start, end
             start = end
         if start != _height(whole):
@@ -187,7 +194,7 @@ def _height(shape: Shape) -> int:
     return math.prod(shape[:-1]) if len(shape) > 1 else shape[0]
 
 
-def _stored_rows(wanted: Wanted) -> Tensor:
+def stored_rows(wanted: Wanted) -> Tensor:
     """Where each wanted row is, among those of the part's modules."""
     cut, convert = wanted.cut or Cut(wanted.shape), wanted.stored.convert
     rows = torch.arange(_height(cut.whole))

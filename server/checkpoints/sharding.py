@@ -23,7 +23,9 @@ from .weights import LoadedWeights, Recipe
 
 def check_count(spec: Spec, count: int) -> DecoderSpec:
     if not isinstance(spec, DecoderSpec):
-        raise StartupError("--tensor-parallel does not support encoder-decoders. Leave it out.")
+        raise StartupError(
+            "--tensor-parallel supports only decoders, and not encoder-decoders or encoders. Leave it out."
+        )
     heads, widths = spec.heads, sorted({width for layer in spec.layers for width in _widths(layer)})
     attentions = [layer.mixer for layer in spec.layers if isinstance(layer.mixer, Attention)]
     kv_heads = sorted({heads.kv, *(attention.heads.kv for attention in attentions if attention.heads)})

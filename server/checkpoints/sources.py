@@ -47,6 +47,9 @@ class Source(Protocol):
     def matrix(self, wanted: Wanted, dtype: torch.dtype, narrow: torch.dtype | None) -> Matrix:
         """As it was published, or as `--quantize` narrows it. What stays wide is in `dtype`."""
 
+    def heights(self, wanted: Wanted) -> list[int] | None:
+        """The rows of each module of a matrix that it has given, if a checkpoint says."""
+
     def cache_scales(self, stored: Stored, layer: int) -> Tensor | None:
         """For the keys and values that this part makes, if a checkpoint has them."""
 
@@ -81,6 +84,9 @@ class Placeholders:
         self.bytes += sum(tensor.nbytes for tensor in matrix.tensors.values())
         self.codings.add(scheme.coding)
         return matrix
+
+    def heights(self, wanted: Wanted) -> None:
+        return None
 
     def cache_scales(self, stored: Stored, layer: int) -> None:
         return None
@@ -120,6 +126,9 @@ class RandomValues:
         assert scales is not None
         scales.uniform_(0.75, 1.25, generator=self._generator).mul_(_SPREAD / values.std().item())
         return narrowed(matrix, narrow)
+
+    def heights(self, wanted: Wanted) -> None:
+        return None
 
     def cache_scales(self, stored: Stored, layer: int) -> None:
         return None

@@ -9,9 +9,11 @@ from torch import Tensor
 from ..kernels.interface import Activation, Kernels, Norm
 from ..kernels.quantized import Matrix
 from ..models.linear import Linear, Writer
+from ..models.lora import AdaptedLinear
 from ..models.spec import Spec
 from ..models.tensor_names import TensorNames
 from ..models.weights import PerToken, Split
+from .adapters import AdapterBank
 from .sources import Cut, Shape, Source, Wanted
 
 
@@ -22,6 +24,7 @@ class Recipe:
     kernels: Kernels
     dtype: torch.dtype
     quantize: torch.dtype | None = None  # what --quantize turns the layers' matrices into
+    adapters: AdapterBank | None = None
 
 
 class LoadedWeights:
@@ -35,6 +38,7 @@ class LoadedWeights:
         self._spec = recipe.spec
         self._tensor_names = recipe.tensor_names
         self._quantize = recipe.quantize
+        self._adapters = None if self.device.type == "meta" else recipe.adapters
 
     def tensor(
         self, part: str, layer: int, shape: Shape, split: Split = None, dtype: torch.dtype | None = None
@@ -78,7 +82,12 @@ class LoadedWeights:
         biases = self.bias(part, layer, shape[0], split) if bias else None
         matrix = self.matrix(part, layer, shape, split)
         weight = self.kernels.prepare(matrix) if isinstance(matrix, Tensor) else matrix
-        return Linear(self.kernels, weight, biases, norm, activation, gated)
+        fields = (self.kernels, weight, biases, norm, activation, gated)
+        wanted = self._wanted(part, layer, "weight", shape, split)
+        if self._adapters is None or not (heights := self._heights(wanted, shape[0], split)):
+            return Linear(*fields)
+        lora = self._adapters.add(wanted, heights, self.dtype, self.device)
+        return AdaptedLinear(*fields, lora=lora, selection=self._adapters.selection)
 
     def embedding_and_head(self, norm: Norm) -> tuple[Tensor, Linear]:
         """A tied matrix may be stored under either name or both. If two are stored and differ, both count."""
@@ -103,6 +112,13 @@ class LoadedWeights:
 
     def from_leader(self, load: Callable[[], PerToken], width: int) -> PerToken:
         return load()
+
+    def _heights(self, wanted: Wanted, rows: int, split: Split) -> list[int] | None:
+        """Of a matrix's modules. With random weights, its runs stand for them if they are as many."""
+        runs = [units * size for units, size in split] if split and not isinstance(split, str) else []
+        guess = [rows] if len(wanted.stored.modules) == 1 else runs
+        heights = self._source.heights(wanted) or guess
+        return heights if len(heights) == len(wanted.stored.modules) else None
 
     def _cut(self, shape: Shape, split: Split) -> tuple[Shape, Cut | None]:
         """The shape of this rank's share, and where that lies in the whole."""

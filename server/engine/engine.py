@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 from queue import Empty, SimpleQueue
+from typing import Any
 
 from .options import EngineInfo
 from .request import Report, Request
@@ -23,9 +24,9 @@ _POLL_SECONDS = 0.0002  # how often a thread that is listening to its inbox look
 class Engine:
     """`submit`, `abort` and `stop` may be called from any thread. All else belongs to the scheduler's."""
 
-    def __init__(self, info: EngineInfo, scheduler: Scheduler, runner: Runner) -> None:
+    def __init__(self, info: EngineInfo, scheduler: Scheduler, runner: Runner[Any]) -> None:
         self.info = info
-        # When the thread last finished a step or left idleness, by time.monotonic(); None while it is idle.
+        # When the thread last made progress or left idleness, by time.monotonic(); None while it is idle.
         self.busy_since: float | None = None
         self.slack = Slack()
         self._scheduler = scheduler
@@ -34,7 +35,7 @@ class Engine:
         self._stopping = False
         self._steps: deque[Step] = deque()  # planned and not yet committed, oldest first
         self._launches: deque[Launch] = deque()  # of those steps that have been launched in full
-        runner.while_computing(partial(self._read_inbox, timeout=0))
+        runner.while_computing(self._between_layers)
 
     def start(self, deliver: Callable[[Report], None]) -> None:
         self._deliver = deliver
@@ -110,7 +111,7 @@ class Engine:
             self._recover(error)
             return
         self._launches.append(launch)
-        self._finish_until(1 if self._runner.asynchronous else 0)
+        self._finish_until(1 if self._runner.asynchronous and not step.serial else 0)
 
     def _finish_until(self, left: int) -> None:
         while len(self._launches) > left:
@@ -128,6 +129,9 @@ class Engine:
     def _wait_for(self, launch: Launch) -> None:
         late, began = self._runner.asynchronous, time.monotonic()
         with self._runner.phase("wait"):
+            if self._steps[0].serial:  # It is short, and the device is idle until this thread wakes.
+                late = False
+                launch.wait()
             while not launch.done():
                 late = False
                 self._read_inbox(_POLL_SECONDS)
@@ -140,6 +144,10 @@ class Engine:
         self._steps.clear()
         self._launches.clear()
         self._report()
+
+    def _between_layers(self) -> None:
+        self.busy_since = time.monotonic()
+        self._read_inbox(timeout=0)
 
     def _read_inbox(self, timeout: float | None) -> None:
         try:

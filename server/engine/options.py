@@ -1,6 +1,11 @@
 """What an operator may choose about the engine, and what the engine then is. Imports no torch."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ..checkpoints.adapters import AdapterBank
+    from ..checkpoints.images import ImageEncoder
 
 
 @dataclass(frozen=True)
@@ -19,6 +24,11 @@ class EngineOptions:
     tensor_parallel: int = 1
     quantize: str | None = None  # "fp8" or "int8"
     kv_dtype: str = "auto"  # or "fp8"
+    speculate: str | None = None  # "ngram" or "mtp"
+    draft_tokens: int = 4
+    images: bool = True
+    max_loras: int = 0
+    max_lora_rank: int = 64
 
 
 @dataclass(frozen=True)
@@ -33,3 +43,8 @@ class EngineInfo:
     kv_slots: int
     max_running: int
     step_tokens: int
+    hidden_size: int = 0
+    token_types: int = 1
+    adapters: "AdapterBank | None" = None
+    images: "ImageEncoder | None" = None
+    task: str = "generate"  # or "embed" or "rerank"

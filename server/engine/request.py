@@ -3,7 +3,9 @@
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, Self
+
+from ..models.memory import Adapter, Picture
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,9 @@ class Constraint(Protocol):
         All of a step's constraints advance before any mask is read, so masks can be computed together.
         """
 
+    def copy(self) -> Self:
+        """One that advances by itself, as through a draft."""
+
 
 @dataclass(frozen=True, eq=False)
 class Request:
@@ -50,12 +55,21 @@ class Request:
     min_new_tokens: int = 0  # stop_ids are masked until this many tokens are out
     logprobs: bool = False
     prompt_logprobs: bool = False
+    prompt_logprobs_start: int = 1  # the first token that is scored
     top_logprobs: int = 0
+    logprob_token_ids: tuple[int, ...] = ()
     priority: int = 0
     caller: Hashable = None  # callers of one priority take turns
     max_running: int | None = None  # it starts only while its caller has fewer rows than this
     cache_salt: str = ""
     constraint: Constraint | None = None
+    adapter: Adapter | None = None
+    pictures: tuple[tuple[int, Picture], ...] = ()  # in order, each with the place of its first token
+
+    @property
+    def score_size(self) -> int:
+        """The most logprobs in one of its scores."""
+        return 1 + self.top_logprobs + len(self.logprob_token_ids)
 
 
 class Score(NamedTuple):
@@ -63,6 +77,14 @@ class Score(NamedTuple):
 
     logprob: float
     top: list[tuple[int, float]]
+
+
+class Accepted(NamedTuple):
+    """The start of a draft that proved right."""
+
+    drafted: int
+    tokens: list[int]
+    scores: list[Score]  # of those, if it asked
 
 
 class Outcome(Enum):
@@ -93,16 +115,18 @@ class Report:
     """What happened since the last report, to be read in the order of the fields.
 
     Every submitted request is in `endings` exactly once, after its slots are free, and in no later report.
-    A request has at most one token in a report.
+    A report has at most one step's tokens.
     """
 
     preempted: list[Request] = field(default_factory=list)
     # Given a row, first or after a preemption: how many of its tokens came from the prefix cache.
     admitted: dict[Request, int] = field(default_factory=dict)
-    # The next few prompt tokens' scores. A request's first score belongs to its second token.
+    # The next few prompt tokens' scores. A request's first belongs to its `prompt_logprobs_start`.
     prompt_scores: dict[Request, list[Score]] = field(default_factory=dict)
+    accepted: dict[Request, Accepted] = field(default_factory=dict)
     tokens: dict[Request, int] = field(default_factory=dict)
     scores: dict[Request, Score] = field(default_factory=dict)  # of `tokens`, for those that asked
+    vectors: dict[Request, bytes] = field(default_factory=dict)  # in float32, from a model that pools
     endings: dict[Request, Ending] = field(default_factory=dict)
     load: Load = Load(0, 0, 0, 0, 0)  # after all of the above
     fatal: str = ""  # if set, the engine has stopped for this reason and reports nothing more

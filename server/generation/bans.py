@@ -1,7 +1,8 @@
 """A checkpoint's bans on tokens that depend on what has been written, as a mask for the engine."""
 
-from collections import defaultdict
+import copy
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Self
 
 
 class Bans:
@@ -23,7 +24,7 @@ class Bans:
         self._vocab_size = vocab_size
         self._early = early
         self._ngram_size = unique_ngram_size
-        self._banned_after: defaultdict[tuple[int, ...], set[int]] = defaultdict(set)
+        self._banned_after: dict[tuple[int, ...], frozenset[int]] = {}
         self._lengths: set[int] = set()  # of its keys
         for phrase in phrases:
             self._ban(phrase)
@@ -32,6 +33,12 @@ class Bans:
                 self._ban(context[end - unique_ngram_size : end])
         self._compute_mask()
 
+    def copy(self) -> Self:
+        other = copy.copy(self)
+        other._tokens, other._lengths = self._tokens.copy(), self._lengths.copy()
+        other._banned_after = self._banned_after.copy()
+        return other
+
     def advance(self, token: int) -> None:
         self._tokens.append(token)
         if 0 < self._ngram_size <= len(self._tokens):
@@ -39,7 +46,8 @@ class Bans:
         self._compute_mask()
 
     def _ban(self, phrase: Sequence[int]) -> None:
-        self._banned_after[tuple(phrase[:-1])].add(phrase[-1])
+        start = tuple(phrase[:-1])
+        self._banned_after[start] = self._banned_after.get(start, frozenset()) | {phrase[-1]}
         self._lengths.add(len(phrase) - 1)
 
     def _compute_mask(self) -> None:

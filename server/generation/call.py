@@ -8,11 +8,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from enum import Enum, auto
 
-from ..engine.request import Ending, Outcome, Request, Score
+from ..engine.request import Accepted, Ending, Outcome, Request, Score
 from ..errors import CallError, Code, quote, server_fault
 from ..security import SERVER, Caller
 from ..telemetry.record import Generation
-from ..text.conversation import Chat
 from .delta import Delta, Finish, FinishReason, Timing, Usage
 from .ledger import TOKEN_BYTES, Hold
 from .model import ServedModel
@@ -55,6 +54,7 @@ class Call:
     # Set by `begin`. A call that is aborted while its prompt is tokenized never has them.
     request: Request | None = None
     _transcript: Transcript
+    unstarted = 0  # further requests of its own that have yet to be admitted
 
     def __init__(
         self,
@@ -92,7 +92,7 @@ class Call:
         self.request = request
         self._submitted_at = self.age()
         self.usage.prompt_tokens = len(request.prompt)
-        self._score_size = 1 + request.top_logprobs  # in logprobs
+        self._score_size = request.score_size
         self._transcript = Transcript(query, request, model)
         self._eos_ids = frozenset() if query.ignore_eos else model.eos_ids
 
@@ -114,10 +114,14 @@ class Call:
             return
         if cut is not _STOP_STRING:
             self.aborted_at = self.age()
-        if self.request is None:
+        if not self._leave_engine():
             self.end(Ending(Outcome.ABORTED, freed_slots=0))
-        else:
+
+    def _leave_engine(self) -> bool:
+        """Returns whether the engine will report an ending."""
+        if self.request is not None:
             self._abort(self.request)
+        return self.request is not None
 
     # What reports bring.
 
@@ -135,6 +139,14 @@ class Call:
     def add_prompt_scores(self, scores: list[Score]) -> None:
         self._transcript.prompt_scores += scores
         self._hold.count_logprobs(len(scores) * self._score_size)
+
+    def add_accepted(self, accepted: Accepted) -> None:
+        self.usage.draft_tokens += accepted.drafted
+        for token in accepted.tokens:
+            self.usage.accepted_draft_tokens += self._cut is not _STOP_STRING
+            self.add_token(token)
+        for score in accepted.scores:
+            self.add_score(score)
 
     def add_token(self, token: int) -> None:
         """This runs for every token of every call: keep the common case to a few lines."""
@@ -160,13 +172,17 @@ class Call:
         if self._pacer is None:
             self._mark = sys.maxsize
         else:
-            self._mark += STREAM_BUFFER // (2 + self.request.top_logprobs if self.request.logprobs else 1)
+            self._mark += STREAM_BUFFER // (1 + self._score_size if self.request.logprobs else 1)
             self._wake()
 
     def add_score(self, score: Score) -> None:
         # Any that follow a stop string have no id, and are never taken.
         self._transcript.scores.append(score)
         self._hold.count_logprobs(self._score_size)
+
+    def end_request(self, request: Request, ending: Ending) -> Ending | None:
+        """The call's own ending, if that was its last request."""
+        return ending
 
     def end(self, ending: Ending) -> None:
         ids = self._transcript.ids if self.request else []
@@ -175,7 +191,7 @@ class Call:
         elif self.request and ids and ids[-1] in self.request.stop_ids:
             self.reason = FinishReason.EOS if ids[-1] in self._eos_ids else FinishReason.STOP
         elif ending.outcome is Outcome.FAILED:
-            self._error = self._transcript.constraint_error
+            self._error = self._transcript.constraint_error if self.request else None
             if self.caller is SERVER:
                 self._error = CallError(Code.INTERNAL, ending.error)
             elif self._error is None:  # A step's error is its whole batch's, and may quote another caller.
@@ -192,6 +208,7 @@ class Call:
         """Ends it without waiting for the engine, which may never answer."""
         self._error = error
         self._conclude(freed_slots=0)
+        self._leave_engine()
 
     def _conclude(self, freed_slots: int) -> None:
         self.usage.generated_tokens = len(self._transcript.ids) if self.request else 0
@@ -247,14 +264,14 @@ class Call:
         broke = self.reason is FinishReason.STOP and self._transcript.stop_broke_constraint()
         return Finish(self.reason, stops.match if stops else "", self.usage, self.timing, seed, broke)
 
-    def summary(self, query: Query) -> Generation | None:
+    def summary(self, operation: str) -> Generation | None:
         """For telemetry, once its transport leaves. None if it was refused or left before it was queued."""
         finished = self._delivery is _FINISHED
-        if self.request is None and not finished:
+        if self._submitted_at is None and not finished:
             return None
         return Generation(
             request_id=self.id,
-            operation="chat" if isinstance(query.input, Chat) else "text_completion",
+            operation=operation,
             finish_reason=self.reason.name.lower() if self.reason and finished else "",
             error=self._error.code.name if self._error else "",
             arrived=self._arrived,
@@ -267,6 +284,8 @@ class Call:
             prompt_tokens=self.usage.prompt_tokens,
             cached_prompt_tokens=self.usage.cached_prompt_tokens,
             generated_tokens=len(self._transcript.ids) if self.request else 0,
+            draft_tokens=self.usage.draft_tokens,
+            accepted_draft_tokens=self.usage.accepted_draft_tokens,
             max_new_tokens=self.request.max_new_tokens if self.request else None,
             temperature=self.request.sampling.temperature if self.request else None,
         )

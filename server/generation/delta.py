@@ -34,6 +34,8 @@ class Usage:
     generated_tokens: int = 0
     preemptions: int = 0
     reasoning_tokens: int = 0  # part of generated_tokens
+    draft_tokens: int = 0
+    accepted_draft_tokens: int = 0
 
 
 @dataclass(slots=True)

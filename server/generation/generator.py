@@ -6,7 +6,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from enum import Enum, auto
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from .. import limits
 from ..engine.request import Load, Outcome, Report, Request
@@ -14,13 +14,14 @@ from ..errors import CallError, Code, overloaded, quote
 from ..security import SERVER, Caller
 from ..telemetry.record import Levels, Record
 from ..telemetry.telemetry import Telemetry
-from . import validation
+from . import pooling, validation
 from .backlog import Backlog, guess_tokens
 from .call import Call
-from .delta import FinishReason
+from .delta import FinishReason, Usage
 from .ledger import Hold, Ledger
 from .model import ServedModel
 from .pacer import Pacer
+from .pooling import PoolingCall, PoolingQuery, Vectors
 from .query import Query, Tokens
 from .workload import Workload
 
@@ -68,10 +69,15 @@ class Generator:
 
         Neighbours that have the very same `input` are choices of one prompt, and differ only in id and seed.
         """
-        self.last_arrival = time.monotonic()
-        if self.state is not State.SERVING:
-            raise self._unavailable()
+        self._arrive()
         return self._run(caller, queries, stream, hold, record)
+
+    async def pool(
+        self, caller: Caller, query: PoolingQuery, hold: Hold, record: Record
+    ) -> tuple[Vectors, Usage]:
+        """A vector for each text, or a logit for each document. Cancelling this frees their slots."""
+        self._arrive()
+        return await self._pool(caller, query, hold, record)
 
     async def abort(self, caller: Caller, request_id: str) -> int | None:
         """Returns how many slots it freed, once they are free. None, if this did not end a call."""
@@ -107,13 +113,8 @@ class Generator:
         calls: dict[Call, Query] = {}
         try:
             for query in queries:
-                request_id = limits.choose_request_id(query.request_id)
-                if record is not None:
-                    record.request_id = record.request_id or request_id
+                request_id = self._choose_id(caller, query.request_id, record)
                 validation.check_query(query, model)
-                if (caller, request_id) in self._by_id:
-                    message = f"{quote(request_id)} is live: choose another, or wait for its call to end"
-                    raise CallError(Code.ALREADY_EXISTS, message, "request_id")
                 query.priority = caller.allowed_priority(query.priority)
                 pacer = self._pacer if stream else None
                 call = Call(caller, request_id, query.priority, hold, pacer, self._engine.abort)
@@ -128,15 +129,55 @@ class Generator:
                 self._release_id(call)
                 if call.request is None:  # Otherwise the engine has it, until it reports its start or end.
                     self._backlog.release(call)
-                if record is not None and (summary := call.summary(query)):
+                if record is not None and (
+                    summary := call.summary("chat" if query.chat else "text_completion")
+                ):
                     record.generations.append(summary)
+
+    async def _pool(
+        self, caller: Caller, query: PoolingQuery, hold: Hold, record: Record | None
+    ) -> tuple[Vectors, Usage]:
+        model, request_id = self.loaded_model(), self._choose_id(caller, query.request_id, record)
+        tokens = pooling.check(query, model)
+        call = self._by_id[caller, request_id] = PoolingCall(
+            caller, request_id, query, hold, self._engine.abort
+        )
+        try:
+            self._queue({call: tokens}, caller, call.priority)
+            async for prompts in pooling.prompts(query, model):
+                if call.ending:
+                    break
+                for request in call.add(prompts):
+                    self._by_request[request] = call
+                    self._engine.submit(request)
+            return await call.vectors(model), call.usage
+        finally:
+            call.abort()
+            self._release_id(call)
+            self._backlog.release(call)
+            if record is not None and (summary := call.summary("rerank" if query.query else "embeddings")):
+                record.generations.append(summary)
+
+    def _arrive(self) -> None:
+        self.last_arrival = time.monotonic()
+        if self.state is not State.SERVING:
+            raise self._unavailable()
+
+    def _choose_id(self, caller: Caller, given: str, record: Record | None) -> str:
+        request_id = limits.choose_request_id(given)
+        if record is not None:
+            record.request_id = record.request_id or request_id
+        if (caller, request_id) in self._by_id:
+            message = f"{quote(request_id)} is live: choose another, or wait for its call to end"
+            raise CallError(Code.ALREADY_EXISTS, message, "request_id")
+        return request_id
 
     async def _submit(self, caller: Caller, calls: dict[Call, Query], hold: Hold, model: ServedModel) -> None:
         """Returns early if every call ends while they are being prepared."""
         queries = list(calls.values())
         priority, guesses = queries[0].priority, guess_tokens(queries, model.info.context_length)
         self._queue(dict(zip(calls, guesses, strict=True)), caller, priority)
-        pending = validation.prepare(caller, queries, model)
+        pending = validation.prepare(caller, queries, model, hold)
         try:
             if not pending.done():
                 ended = asyncio.gather(*(call.ended for call in calls))
@@ -166,8 +207,6 @@ class Generator:
     def _end(self, call: Call, error: CallError) -> None:
         if not call.ended.done():
             call.fail(error)
-            if call.request is not None:
-                self._engine.abort(call.request)
 
     def _release_id(self, call: Call) -> None:
         if self._by_id.get((call.caller, call.id)) is call:  # A newer call may have the id by now.
@@ -197,15 +236,22 @@ class Generator:
             calls[request].preempt()
         for request, cached_tokens in report.admitted.items():
             calls[request].admit(cached_tokens)
-            self._backlog.release(calls[request])
+            if not calls[request].unstarted:
+                self._backlog.release(calls[request])
         for request, scores in report.prompt_scores.items():
             calls[request].add_prompt_scores(scores)
+        for request, accepted in report.accepted.items():
+            calls[request].add_accepted(accepted)
         for request, token in report.tokens.items():
             calls[request].add_token(token)
         for request, score in report.scores.items():
             calls[request].add_score(score)
-        for request, ending in report.endings.items():
+        for request, vector in report.vectors.items():
+            cast(PoolingCall, calls[request]).add_vector(request, vector)
+        for request, own in report.endings.items():
             call = calls.pop(request)
+            if (ending := call.end_request(request, own)) is None:
+                continue
             if not call.ended.done():
                 call.end(ending)
                 if call.aborted_at is not None and ending.outcome is Outcome.ABORTED:
@@ -218,7 +264,7 @@ class Generator:
     # The server's life.
 
     async def attach(self, engine: "Engine", model: ServedModel) -> float:
-        """Starts the engine, and serves once a real generation has come back. Returns a token's seconds."""
+        """Starts the engine, and serves once a real call has come back. Returns a token's seconds."""
         loop = asyncio.get_running_loop()
 
         def deliver(report: Report) -> None:
@@ -227,21 +273,32 @@ class Generator:
         self._engine, self.model = engine, model
         self.load = Load(0, 0, model.info.kv_slots, model.info.kv_slots, 0)
         engine.start(deliver)
+        async with Hold(self.ledger) as hold:
+            seconds = await self._trial(model, hold)
+        if self.state is State.LOADING:
+            self._enter(State.SERVING, "")
+        return seconds
+
+    async def _trial(self, model: ServedModel, hold: Hold) -> float:
+        if model.pooling is not None:
+            began, ranks = time.monotonic(), model.info.task == "rerank"
+            await self._pool(SERVER, PoolingQuery(["a"], "a") if ranks else PoolingQuery([[0]]), hold, None)
+            return time.monotonic() - began
         # Two tokens take a prefill and a decode.
         trial = Query(Tokens([0]), ignore_eos=True)
         trial.max_new_tokens = min(2, model.info.context_length - 1)
-        async with Hold(self.ledger) as hold, self._run(SERVER, [trial], False, hold, record=None) as (call,):
+        async with self._run(SERVER, [trial], False, hold, record=None) as (call,):
             async for _ in call:
                 pass
-        if self.state is State.LOADING:
-            self._enter(State.SERVING, "")
         return (call.timing.total or 0) - (call.timing.first_token or 0)
 
     def refuse_calls(self) -> None:
         self._enter(State.DRAINING, "shutting down")
 
     def fail(self, reason: str) -> None:
-        self._enter(State.FAILED, reason)
+        # Later reasons follow from the first, as when we kill a frozen rank.
+        if self.state is not State.FAILED:
+            self._enter(State.FAILED, reason)
         self.end_calls()
 
     def end_calls(self) -> None:

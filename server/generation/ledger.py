@@ -125,7 +125,10 @@ class Hold:
         self._ledger.request_bytes += growth
 
     def count_prompt(self, tokens: int) -> None:
-        self.count_request(self._request_bytes + tokens * TOKEN_BYTES)
+        self.count_more(tokens * TOKEN_BYTES)
+
+    def count_more(self, size: int) -> None:
+        self.count_request(self._request_bytes + size)
 
     def begin_answer(self) -> None:
         """Its request has arrived. From here on, a server that is stopping waits for it."""

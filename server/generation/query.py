@@ -71,7 +71,9 @@ class Query:
 
     logprobs: bool = False
     top_logprobs: int = 0
+    logprob_token_ids: Sequence[int] = ()
     prompt_logprobs: bool = False
+    prompt_logprobs_start: int = 0
     keep_special_tokens: bool = False
 
     @property

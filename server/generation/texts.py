@@ -3,11 +3,13 @@
 import asyncio
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
-from .. import limits
+from .. import lanes, limits
 from ..text.conversation import Chat
 from ..text.detokenizer import Detokenizer
-from . import lanes
+from . import images
+from .ledger import Hold
 from .model import ServedModel
 from .query import Text
 
@@ -15,15 +17,22 @@ from .query import Text
 _INLINE_BYTES = 256
 
 
-def tokenize(source: Text | Chat, model: ServedModel) -> asyncio.Future[list[int]]:
+def tokenize(source: Text | Chat, model: ServedModel, hold: Hold | None = None) -> asyncio.Future[Any]:
+    """It gives a list of ids, which is a `Prompt` if there are images."""
     max_bytes = limits.text_bytes(model.info.context_length)
     if isinstance(source, Chat):
+        if has_images := any(message.images for message in source.messages):
+            images.check(source, model)
         template = model.require_chat_template()
         size = template.check(source, max_bytes)
+        if has_images:
+            return asyncio.create_task(
+                images.tokenize(source, size, max_bytes + limits.MARKUP_BYTES, model, hold)
+            )
         return lanes.run(size, partial(template.encode, source, max_bytes + limits.MARKUP_BYTES))
 
     tokenizer = model.require_tokenizer("prompt")
-    size = len(source.text.encode())
+    size = len(source.text if source.text.isascii() else source.text.encode())  # without a copy, if it can
     limits.check_bytes("prompt", size, max_bytes)
     if size > _INLINE_BYTES:
         return lanes.run(size, partial(tokenizer.encode, source.text, source.add_special_tokens))

@@ -41,8 +41,8 @@ class Transcript:
         self.stops = StopScanner(strings) if strings else None
         self._request = request
         self._taken = 0
-        self._prompt_taken = 1  # the first token has no score
-        self._scores_per_delta = _LOGPROBS_PER_DELTA // (1 + request.top_logprobs)
+        self._prompt_taken = request.prompt_logprobs_start
+        self._scores_per_delta = _LOGPROBS_PER_DELTA // request.score_size
         self._reasoning: list[str] = []  # not yet taken
         self._spellings = self._detokenizer = self._thought = self._tool_calls = None
         if model.tokenizer is None:

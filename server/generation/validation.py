@@ -23,6 +23,8 @@ from ..text.constraints.matcher import Matcher
 from ..text.constraints.thought_limit import ThoughtLimit
 from ..text.conversation import Chat
 from . import texts
+from .images import Prompt
+from .ledger import Hold
 from .model import ServedModel
 from .query import SAMPLING_RANGES, Query, SamplingChoices, Text, Tokens
 
@@ -31,7 +33,7 @@ T = TypeVar("T")
 _STOP_STRINGS = 64
 _STOP_STRING_BYTES = 1024
 _LISTED_IDS = 1024  # stop ids, and biases
-_TOP_LOGPROBS = 20
+_TOP_LOGPROBS, _NAMED_LOGPROBS = 20, 128
 # Below this temperature, sampling cannot be told from greedy decoding, and dividing by it overflows.
 _COLDEST = 1e-5
 # Values are clamped to this size, and its inverse. It outweighs any logit, yet no sum or product of such
@@ -43,7 +45,9 @@ _MAX_NEW_TOKENS, _MIN_NEW_TOKENS = FieldPath("max_new_tokens"), FieldPath("stopp
 
 
 def check_query(query: Query, model: ServedModel) -> None:
-    model.check_name(query.model)
+    if not model.may_be_adapter(query.model):  # `prepare` looks for it.
+        model.check_name(query.model)
+    model.require_task("generate")
     limits.check_bytes("cache_salt", len(query.cache_salt.encode()), limits.ID_BYTES)
     if query.keep_last_prompt_tokens is not None and query.keep_last_prompt_tokens < 1:
         raise invalid(
@@ -51,6 +55,8 @@ def check_query(query: Query, model: ServedModel) -> None:
         )
     if not 0 <= query.top_logprobs <= _TOP_LOGPROBS:
         raise invalid("output.top_logprobs", f"is {query.top_logprobs}; the limit is {_TOP_LOGPROBS}")
+    limits.check_count("output.logprob_token_ids", query.logprob_token_ids, _NAMED_LOGPROBS)
+    limits.check_token_ids("output.logprob_token_ids", query.logprob_token_ids, model.info.vocab_size)
     if query.prompt_logprobs and model.info.encoder_decoder:
         raise invalid("output.prompt_logprobs", "is not available: an encoder does not predict its prompt")
 
@@ -73,24 +79,33 @@ def check_query(query: Query, model: ServedModel) -> None:
         model.require_compiler(field)
 
 
-def prepare(caller: Caller, queries: Sequence[Query], model: ServedModel) -> asyncio.Future[list[Request]]:
+def prepare(
+    caller: Caller, queries: Sequence[Query], model: ServedModel, hold: Hold
+) -> asyncio.Future[list[Request]]:
     """The slow part, which a short, unconstrained query skips. Cancelling the future abandons the work."""
     first = queries[0]
-    prompt = _tokens(first, model)
-    if prompt.done() and len(queries) == 1 and first.constraint is None and first.chat is None:
+    prompt = _tokens(first, model, hold)
+    plain = first.constraint is None and first.chat is None and not model.may_be_adapter(first.model)
+    if prompt.done() and len(queries) == 1 and plain:
         return _done([_build_request(caller, first, _fit_prompt(first, prompt.result(), model), model)])
-    task = asyncio.create_task(_prepare_each(caller, queries, prompt, model))
+    task = asyncio.create_task(_prepare_each(caller, queries, prompt, model, hold))
     task.add_done_callback(lambda _: prompt.cancel())  # The task may be cancelled before it awaits it.
     return task
 
 
 async def _prepare_each(
-    caller: Caller, queries: Sequence[Query], first_prompt: Awaitable[Sequence[int]], model: ServedModel
+    caller: Caller,
+    queries: Sequence[Query],
+    first_prompt: Awaitable[Sequence[int]],
+    model: ServedModel,
+    hold: Hold,
 ) -> list[Request]:
     """The choices of one prompt share its tokens, and the work of compiling its constraint."""
     requests: list[Request] = []
+    if model.may_be_adapter(queries[0].model):
+        model = dataclasses.replace(model, adapter=await model.find_adapter(queries[0].model))
     for _, (first, *others) in groupby(queries, key=lambda query: id(query.input)):
-        ids = _fit_prompt(first, await (_tokens(first, model) if requests else first_prompt), model)
+        ids = _fit_prompt(first, await (_tokens(first, model, hold) if requests else first_prompt), model)
         request, matcher = _build_request(caller, first, ids, model), None
         format = model.require_chat_template().format if first.chat else None
         place = format.place(first.chat, ids) if format and first.chat else Place.ANSWER
@@ -117,8 +132,12 @@ def _constrain(request: Request, query: Query, matcher: Matcher | None, model: S
     return dataclasses.replace(request, constraint=constraint)
 
 
-def _tokens(query: Query, model: ServedModel) -> asyncio.Future[Any]:
-    return _done(query.input.ids) if isinstance(query.input, Tokens) else texts.tokenize(query.input, model)
+def _tokens(query: Query, model: ServedModel, hold: Hold) -> asyncio.Future[Any]:
+    return (
+        _done(query.input.ids)
+        if isinstance(query.input, Tokens)
+        else texts.tokenize(query.input, model, hold)
+    )
 
 
 def _done(result: T) -> asyncio.Future[T]:
@@ -131,6 +150,11 @@ def _fit_prompt(query: Query, prompt: Sequence[int], model: ServedModel) -> list
     field = _INPUT_FIELDS[type(query.input)]
     length = min(len(prompt), query.keep_last_prompt_tokens or len(prompt))
     _fit_context(field, length, query, model.info)
+    if isinstance(prompt, Prompt):
+        if length < len(prompt):
+            raise invalid("keep_last_prompt_tokens", "cannot cut a prompt that has images: remove it")
+        limits.check_token_ids(field, prompt, model.info.vocab_size)
+        return prompt
     ids = list(prompt[-length:])
     limits.check_token_ids(field, ids, model.info.vocab_size)
     return ids
@@ -148,6 +172,9 @@ def _build_request(caller: Caller, query: Query, ids: list[int], model: ServedMo
         raise invalid(_MIN_NEW_TOKENS, problem, _MAX_NEW_TOKENS, f", which is {max_new_tokens}")
     if query.min_new_tokens and len(stop_ids) == info.vocab_size:
         raise invalid("stopping.token_ids", "leaves no token to generate before ", _MIN_NEW_TOKENS)
+    if query.prompt_logprobs_start >= len(ids):
+        problem = f"is {query.prompt_logprobs_start}, and the prompt's tokens are 0 to {len(ids) - 1}"
+        raise invalid("output.prompt_logprobs_start", problem)
 
     return Request(
         prompt=ids,
@@ -155,13 +182,18 @@ def _build_request(caller: Caller, query: Query, ids: list[int], model: ServedMo
         sampling=resolve_sampling(query.sampling, defaults.sampling, defaults.logit_bias, info.vocab_size),
         stop_ids=stop_ids,
         min_new_tokens=query.min_new_tokens,
-        logprobs=query.logprobs or (query.top_logprobs > 0 and not query.prompt_logprobs),
+        logprobs=query.logprobs
+        or (bool(query.top_logprobs or query.logprob_token_ids) and not query.prompt_logprobs),
         prompt_logprobs=query.prompt_logprobs,
+        prompt_logprobs_start=max(1, query.prompt_logprobs_start),
         top_logprobs=query.top_logprobs,
+        logprob_token_ids=tuple(query.logprob_token_ids),
         priority=query.priority,
         caller=caller.identity,
         max_running=caller.max_running,
         cache_salt=caller.scope(query.cache_salt),
+        adapter=model.adapter,
+        pictures=ids.pictures if isinstance(ids, Prompt) else (),
         # A caller's own constraint takes the place of these, since the two together might allow no token.
         constraint=defaults.bans(() if info.encoder_decoder else ids),
     )

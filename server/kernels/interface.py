@@ -107,6 +107,21 @@ class Experts:
     down_bias: Tensor | None = None  # [E, hidden]
 
 
+RANK_STEP = 16  # an adapter's rank is padded with zeros to a multiple of this
+
+
+@dataclass(frozen=True)
+class Lora:
+    """One matrix's low-rank terms, for each of A adapters. Adapter a adds x @ down[a].T @ up[a]."""
+
+    down: Tensor  # [A, most ranks, K]
+    up: Tensor  # [A, most ranks, N]
+    ranks: Tensor  # [A] int32: how many of those are in use; the others hold garbage
+    spans: (
+        Tensor  # [A, most ranks / RANK_STEP, 2] int32: outside these columns, a step's rows of `up` are zero
+    )
+
+
 @dataclass(frozen=True)
 class DeltaRule:
     """A Gated DeltaNet layer of H value heads of size Dv, which share key heads of size Dk.
@@ -195,6 +210,17 @@ class Kernels(Protocol):
         result can be added to `residual` in place, or written to `out`; that tensor is then returned.
         """
 
+    def pack_adapters(self, adapters: Ints, size: int) -> Ints:
+        """For each token's adapter, or -1, in a batch padded to `size` tokens."""
+
+    def packed_adapters_limit(self, size: int, adapters: int) -> int:
+        """The most words that `pack_adapters` returns for this size."""
+
+    def add_lora(
+        self, x: Tensor, y: Tensor, lora: Lora, packed: Tensor, activation: Activation | None, gated: bool
+    ) -> Tensor:
+        """Adds each token's term for x [T, K] to y [T, N], in place. Then it activates y as `linear` does."""
+
     def rotate_and_store(
         self,
         qkv: Tensor,
@@ -223,9 +249,19 @@ class Kernels(Protocol):
         """The most words that `pack_spans` returns for this size."""
 
     def plan_attention(
-        self, packed: Tensor, table: Tensor, positions: Tensor, heads: Heads, causal: bool
+        self,
+        packed: Tensor,
+        table: Tensor,
+        positions: Tensor,
+        heads: Heads,
+        causal: bool,
+        bounds: Tensor | None = None,
     ) -> Any:
-        """Turns the uploaded `pack_spans` into the plan that all of a step's layers give to `attend`."""
+        """Turns the uploaded `pack_spans` into the plan that all of a step's layers give to `attend`.
+
+        If it is causal, a token sees up to its own position, or up to its entry in bounds [T] int32. Those
+        lie between its position and its span's end, and never decrease along a span.
+        """
 
     def attend(self, queries: Tensor, cache: Tensor, plan: Any, scoring: Scoring) -> Tensor:
         """Attention of queries [T, H, D] over one layer's cache [2, S, G, D]. Returns [T, H * D]."""
@@ -254,7 +290,10 @@ class Kernels(Protocol):
         """Multiplies x [T, width] by sigmoid(gates), in place. `gates` may have any stride between tokens."""
 
     def pack_states(self, counts: Ints, states: Ints, size: int) -> Ints:
-        """For spans of so many tokens. states is [2, spans]: those to read (-1 for zeros) and to write."""
+        """For spans of so many tokens. states is [2, spans]: those to read (-1 for zeros) and to write.
+
+        A span may read the state that the one before it writes, if each has one token.
+        """
 
     def packed_states_limit(self, size: int) -> int:
         """The most words that `pack_states` returns for this size."""

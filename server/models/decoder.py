@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..kernels.interface import Norm
@@ -13,6 +14,7 @@ from .blocks.gated_delta import GatedDeltaBlock
 from .blocks.latent_attention import LatentAttentionBlock
 from .blocks.layer_inputs import LayerEmbeddingsBlock, LayerInputBlock
 from .blocks.moe import MixtureBlock
+from .blocks.pictures import PictureFeaturesBlock, embed_pictures, place_pictures
 from .blocks.rescale import RescaleBlock
 from .blocks.residual import Block, Parallel, Residual, Step
 from .interface import Batch, Dimensions
@@ -28,6 +30,7 @@ from .spec import (
     LayerEmbeddings,
     LayerInput,
     Mixture,
+    PictureFeatures,
     Rescale,
 )
 from .weights import Weights
@@ -42,6 +45,7 @@ _EXTRAS: dict[type, Any] = {
     LayerEmbeddings: LayerEmbeddingsBlock,
     LayerInput: LayerInputBlock,
     Rescale: RescaleBlock,
+    PictureFeatures: PictureFeaturesBlock,
 }
 
 
@@ -63,9 +67,11 @@ class Decoder:
             )
             self._layers.append([*before, *self._connect(blocks, weights, index), *after])
         self.memory = Memory(tuple(memory), short_length=tables.short_length)
+        self._rope_axes = torch.tensor(2 * spec.rope_axes, device=weights.device) if spec.rope_axes else None
         self._load_ends(weights)
 
     def forward(self, batch: Batch) -> Tensor:
+        batch = place_pictures(batch, self._rope_axes)
         x = self._embed(batch)  # [T, hidden]: the residual stream, changed in place
         for layer in self._layers:
             batch.pause()
@@ -74,15 +80,21 @@ class Decoder:
         return x
 
     def logits(self, hidden: Tensor, out: Tensor) -> Tensor:
-        logits = self._head(hidden, out=out)
+        logits = self.head(hidden, out=out)
         if cap := self._spec.logit_softcap:
             logits.div_(cap).tanh_().mul_(cap)
         return logits
 
+    def final_norm(self, hidden: Tensor) -> Tensor:
+        """What `logits` does first."""
+        assert self.head.norm is not None
+        return self._kernels.norm(hidden, self.head.norm)
+
     def _embed(self, batch: Batch) -> Tensor:
-        x = self._embedding.index_select(0, batch.tokens)
+        x = self.embedding.index_select(0, batch.tokens)
         if self._spec.embedding_scale != 1:
             x *= self._spec.embedding_scale
+        x = embed_pictures(x, batch)
         if self._positions is not None:
             x += self._positions.index_select(0, batch.positions)
         return x if self._embedding_norm is None else self._kernels.norm(x, self._embedding_norm)
@@ -114,7 +126,7 @@ class Decoder:
 
     def _load_ends(self, weights: Weights) -> None:
         spec = self._spec
-        self._embedding, self._head = weights.embedding_and_head(self._norm(weights, "final_norm"))
+        self.embedding, self.head = weights.embedding_and_head(self._norm(weights, "final_norm"))
         self._positions = None
         if spec.learned_positions:
             self._positions = weights.tensor("positions", 0, (spec.context_length, spec.hidden_size))

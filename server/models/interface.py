@@ -33,6 +33,14 @@ class States(NamedTuple):
     plan: Any  # the kernels' own: which state each span reads, and which it writes
 
 
+class Pictures(NamedTuple):
+    """The n tokens of a step that are parts of pictures."""
+
+    places: Tensor  # [n] int64, in the batch
+    rope_positions: Tensor  # [3, T] int64: of every token, by `DecoderSpec.rope_axes`
+    features: Tensor | None  # [levels, n, hidden], of which the first is their embedding; only the leader's
+
+
 @dataclass(frozen=True)
 class Batch:
     """One step's tokens, flat. Rows past the real tokens are padding, and may turn into NaN."""
@@ -44,6 +52,7 @@ class Batch:
     cross_attention: Any = None  # an encoder-decoder's plan over each prompt's slots
     pause: Callable[[], None] = lambda: None  # call it before each layer: a CPU answers aborts then
     carried: dict[str, Tensor] = field(default_factory=dict)  # what a block leaves for later ones
+    pictures: Pictures | None = None  # A step that has them is never captured.
 
 
 class Model(Protocol):
@@ -61,12 +70,15 @@ class Model(Protocol):
     def forward(self, batch: Batch) -> Tensor:
         """Writes the batch's memory. Returns [T, hidden], not yet normed."""
 
+
+@runtime_checkable
+class LanguageModel(Model, Protocol):
     def logits(self, hidden: Tensor, out: Tensor) -> Tensor:
         """Turns rows of `forward`'s result, [n, hidden], into logits. Fills and returns `out`, [n, V]."""
 
 
 @runtime_checkable
-class EncoderDecoder(Model, Protocol):
+class EncoderDecoder(LanguageModel, Protocol):
     """A row holds the prompt, then the start token, then the answer. `forward` sees only the last two."""
 
     def encode(self, batch: Batch) -> None:

@@ -1,11 +1,12 @@
 """The memory that a model needs for each request. engine/cache/ owns it, so this file imports no torch."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 if TYPE_CHECKING:
-    from ..kernels.interface import Heads
+    from ..kernels.interface import Heads, Ints
 
 
 @dataclass(frozen=True)
@@ -14,6 +15,7 @@ class KeysAndValues:
 
     heads: "Heads"
     window: int = 0  # it reads only this many of the last tokens; 0 is all
+    whole_pictures: bool = False  # within a picture, a token also reads those after it
     planes: ClassVar[int] = 2  # of its tensor: keys, then values
 
 
@@ -32,12 +34,38 @@ class State:
     convolution: tuple[int, ...]  # the shape of the last inputs, in the model's dtype
 
 
+@dataclass(frozen=True, eq=False)
+class Adapter:
+    """A LoRA adapter on the host. While requests use it, it takes one of the device's adapter slots."""
+
+    digest: bytes  # of its content
+    words: "Ints"  # as checkpoints/adapters.py packs it
+
+
+@dataclass(frozen=True, eq=False)
+class Picture:
+    """An image, or one tile of it, ready for the encoder. It becomes a run of tokens."""
+
+    digest: bytes  # of its content
+    inputs: Mapping[str, Any]  # the encoder's tensors, on the host
+    tokens: int
+    columns: int = 0  # if set, its tokens are rows of so many, and have RoPE positions for both directions
+    filler: int = 0  # the id that the model is given for them
+
+    @property
+    def saved_positions(self) -> int:
+        """With rows and columns, it takes only as many RoPE positions as its longer side has."""
+        return self.tokens - max(self.columns, self.tokens // self.columns) if self.columns else 0
+
+
 @dataclass(frozen=True)
 class Memory:
     layers: tuple[KeysAndValues | State, ...] = ()
     # If set, an encoder fills the prompt's slots, and the answer starts from this token. An encoder reads
     # both ways, so the prompt is computed in one step, and no other prompt can use a part of it.
     start_token: int | None = None
+    # The model is only an encoder: a prompt is computed in one step, and its slots are scratch for that step.
+    bidirectional: bool = False
     # If set, longer requests turn their keys by a second RoPE table, which begins at this row.
     short_length: int = 0
 
@@ -50,6 +78,10 @@ class Memory:
     @cached_property
     def has_states(self) -> bool:
         return any(isinstance(layer, State) for layer in self.layers)
+
+    @cached_property
+    def whole_pictures(self) -> bool:
+        return any(isinstance(layer, KeysAndValues) and layer.whole_pictures for layer in self.layers)
 
     @property
     def tables(self) -> int:

@@ -1,7 +1,8 @@
 """What a family says about its models. Fields name mathematics, never a family."""
 
-from dataclasses import dataclass
-from typing import get_args
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, get_args
 
 from ..errors import StartupError
 from ..kernels.interface import Activation, Heads
@@ -22,6 +23,7 @@ class Attention:
     keys_as_values: bool = False  # one projection makes both
     cache_of: int | None = None  # the layer whose keys and values it reads; only the last layers may
     gated: bool = False  # its result is multiplied by the sigmoid of a fourth projection
+    whole_pictures: bool = False  # within a picture, it attends both ways
     qkv_bias: bool = False
     out_bias: bool = False
 
@@ -123,7 +125,14 @@ class Rescale:
     """The residual stream is multiplied by a learned number."""
 
 
-Extra = LayerEmbeddings | LayerInput | Rescale
+@dataclass(frozen=True)
+class PictureFeatures:
+    """A picture's tokens gain what the image encoder saw at one of its earlier layers."""
+
+    level: int  # from 1
+
+
+Extra = LayerEmbeddings | LayerInput | Rescale | PictureFeatures
 
 
 @dataclass(frozen=True)
@@ -162,6 +171,8 @@ class DecoderSpec(Spec):
     post_norms: bool = False  # each block's result is normalized before it joins the residual
     parallel_blocks: bool = False  # both blocks read the layer's input
     logit_softcap: float = 0.0
+    predictor: Layer | None = None  # its multi-token prediction layer
+    rope_axes: tuple[int, ...] = ()  # for each pair: 1 follows a picture's rows, 2 its columns, and 0 neither
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -172,6 +183,29 @@ class EncoderDecoderSpec(Spec):
     distance_buckets: int
     max_distance: int  # keys further away than this share the last bucket
     start_token: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncoderSpec(Spec):
+    layers: int
+    feed_forward: Dense
+    token_types: int
+    first_position: int  # the row of the learned positions at which a text starts
+
+
+@dataclass(frozen=True)
+class Pooling:
+    """How a prompt's hidden states become one vector. `score` is a cross-encoder's logit."""
+
+    mode: Literal["cls", "mean", "max", "lasttoken", "score"]
+    normalize: bool = False
+    longest: int | None = None  # tokens
+    lower_case: bool = False
+    prompts: Mapping[str, str] = field(default_factory=dict)  # by name; "" is the default
+
+    @property
+    def task(self) -> str:
+        return "rerank" if self.mode == "score" else "embed"
 
 
 _ACTIVATIONS: dict[str, Activation] = {

@@ -1,7 +1,7 @@
 """Where a family's checkpoints keep each part of the model, and in what order."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -36,10 +36,21 @@ class TensorNames:
     parts: Mapping[str, str | Stored]  # a string is one module, used as it is
     prefix: str  # a pattern for what may precede the names: a base model is saved without it
     unused: str = ""  # a pattern for the names of tensors that have no effect on text
+    predictor: str = ""  # what precedes the names of a multi-token prediction layer's parts
+    renamed: Mapping[str, str] = field(default_factory=dict)  # old endings of names, and today's
 
     def stored(self, part: str) -> Stored:
         found = self.parts[part]
         return Stored((found,)) if isinstance(found, str) else found
+
+    def under(self, prefix: str) -> "TensorNames":
+        def moved(stored: Stored) -> Stored:
+            modules, otherwise = (
+                tuple(prefix + name for name in names) for names in (stored.modules, stored.otherwise)
+            )
+            return replace(stored, modules=modules, otherwise=otherwise)
+
+        return replace(self, parts={part: moved(self.stored(part)) for part in self.parts})
 
 
 def ungroup_heads(heads: int) -> Callable[[Tensor], Tensor]:

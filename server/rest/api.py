@@ -25,7 +25,7 @@ _FINISH_REASONS = {
 }
 
 
-class Api(Fields):
+class Body(Fields):
     """An instance is one request's body."""
 
     names: ClassVar[Mapping[str, str]]  # for the paths in errors, where its own differ from gRPC's
@@ -36,6 +36,19 @@ class Api(Fields):
     def places(self) -> dict[str, str]:
         """Where in this body each message, call and tool came from, if `names` cannot say."""
         return {}
+
+    @classmethod
+    def describe(cls, error: CallError, places: Mapping[str, str]) -> dict[str, Any]:
+        return statuses.describe(error, cls.names, places)
+
+    @classmethod
+    async def interrupt(cls, error: dict[str, Any], reply: Reply) -> None:
+        """Sends a described error as a stream's last event."""
+        await reply.event(to_json(error))
+
+
+class Api(Body):
+    """The body of a route that generates."""
 
     @property
     @abstractmethod
@@ -48,15 +61,6 @@ class Api(Fields):
     @abstractmethod
     async def answer(self, calls: Sequence[Call], model: ServedModel, request_id: str, reply: Reply) -> None:
         """Sends the whole response. If it raises, the error is sent in its place or as its last event."""
-
-    @classmethod
-    def describe(cls, error: CallError, places: Mapping[str, str]) -> dict[str, Any]:
-        return statuses.describe(error, cls.names, places)
-
-    @classmethod
-    async def interrupt(cls, error: dict[str, Any], reply: Reply) -> None:
-        """Sends a described error as a stream's last event."""
-        await reply.event(to_json(error))
 
 
 def finish_reason(finish: Finish | None) -> str | None:

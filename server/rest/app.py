@@ -13,22 +13,26 @@ from ..generation.generator import Generator, State
 from ..security import Security
 from ..telemetry.telemetry import Telemetry
 from . import statuses
-from .api import Api
+from .api import Body
 from .chat import ChatCompletion
 from .completions import TextCompletion
 from .exchange import Endpoint, peer_of
 from .lightllm import Generate, GenerateStream
 from .messages.request import CountTokens, CreateMessage
 from .origins import OriginGuard
+from .pooling import Embeddings, Rerank
 from .responses.request import CreateResponse
 from .tokens import Detokenize, Tokenize
 
-_GENERATING: dict[str, type[Api]] = {
+_POSTS: dict[str, type[Body]] = {
     "/v1/chat/completions": ChatCompletion,
     "/v1/completions": TextCompletion,
     "/v1/responses": CreateResponse,
     "/v1/messages": CreateMessage,
     "/v1/messages/count_tokens": CountTokens,
+    "/v1/embeddings": Embeddings,
+    "/v1/rerank": Rerank,
+    "/v2/rerank": Rerank,  # which Cohere's newer client calls
     "/generate": Generate,
     "/generate_stream": GenerateStream,
     "/tokenize": Tokenize,
@@ -43,7 +47,7 @@ def build_app(generator: Generator, security: Security) -> FastAPI:
         telemetry={"tracing": False, "metrics": False, "logs": False},  # Calls have theirs, as on gRPC.
         exception_handlers={HTTPException: partial(_no_route, generator.telemetry)},
     )
-    for path, api in _GENERATING.items():
+    for path, api in _POSTS.items():
         app.router.add_route(path, Endpoint(path, api, generator, security), ["POST"])  # type: ignore[arg-type]
     _add_models(app, generator, security)
     _add_operations(app, generator)
@@ -62,7 +66,9 @@ def _add_models(app: FastAPI, generator: Generator, security: Security) -> None:
                 model.check_name(name or "")
                 card: dict[str, Any] = {"object": "model", "created": started, "owned_by": "slotline"}
                 card["max_model_len"] = model.info.context_length
-                cards = [{"id": each, **card} for each in ([name] if name else model.names)]
+                cards = [
+                    {"id": each, **card} for each in ([name] if name else model.names + model.adapter_names)
+                ]
                 response = JSONResponse(cards[0] if name else {"object": "list", "data": cards})
             except CallError as error:
                 record.fail(error.code.name, error.field)

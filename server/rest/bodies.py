@@ -9,21 +9,21 @@ from pydantic import BaseModel, BeforeValidator, FailFast, Field, ValidationErro
 from pydantic_core import PydanticCustomError, from_json
 from starlette.requests import Request
 
-from .. import limits
+from .. import lanes, limits
 from ..errors import CallError, Code, invalid
-from ..generation import lanes
 from ..generation.ledger import TOKEN_BYTES, Hold
 from .statuses import RouteError
 
 _VALUES = 1_000_000  # enough for a batch of token ids
 _OBJECT_BYTES = 256  # once parsed
 _INLINE_BYTES = 64 << 10  # A larger body is read in a thread, which lets the loop in while it is validated.
+_PIECE_BYTES = 256 << 10  # counted at a time
 
 T = TypeVar("T")
 M = TypeVar("M", bound=BaseModel)
 
 Integer = Annotated[int, Field(ge=-(1 << 63), lt=1 << 64)]
-TokenId = Annotated[Integer, Field(strict=True)]
+TokenId = Annotated[int, Field(strict=True)]  # Its range is checked later, in a third of the time.
 Many = Annotated[list[T], FailFast()]
 OneOrMany = Annotated[Many[T], BeforeValidator(lambda value: value if isinstance(value, list) else [value])]
 # Other servers' fields that change the answer, each with the values at which it does not.
@@ -64,18 +64,19 @@ async def read(request: Request, model: type[M], hold: Hold) -> M:
 
 def _parse_large(body: bytearray, model: type[M]) -> tuple[M, int]:
     objects, values = _count(body)
-    lanes.pause()
     return _parse(body, model), 2 * len(body) + objects * _OBJECT_BYTES + values * TOKEN_BYTES
 
 
 def _parse(body: bytearray, model: type[M]) -> M:
     try:  # Unlike the standard library, this refuses half a surrogate pair, which no tokenizer can take.
-        fields = from_json(body.removeprefix(BOM_UTF8), allow_inf_nan=False)
+        with lanes.holding_gil():
+            # If it cached values too, it would keep a short prompt after its call has ended.
+            fields = from_json(body.removeprefix(BOM_UTF8), allow_inf_nan=False, cache_strings="keys")
     except ValueError as error:
         raise CallError(Code.INVALID_ARGUMENT, f"the body is not JSON in UTF-8: {error}") from error
-    lanes.pause()
     try:
-        return model.model_validate(fields)
+        with lanes.holding_gil():
+            return model.model_validate(fields)
     except ValidationError as error:
         raise _explain(error) from error
 
@@ -87,13 +88,21 @@ def _check_size(size: int) -> None:
 
 def _count(body: bytearray) -> tuple[int, int]:
     """Its objects, lists, keys and strings, and its values. Raises if either is over its limit."""
-    # With the escapes gone, every quote opens or closes a string.
-    parts = body.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"', 2 * limits.OBJECTS + 2)
-    outside = b"".join(parts[::2])
-    if (objects := len(parts) // 2 + outside.count(b"{") + outside.count(b"[")) > limits.OBJECTS:
-        raise _too_large(f"the body has over {limits.OBJECTS} objects, lists, keys and strings: split it")
-    if (values := outside.count(b",")) > _VALUES:
-        raise _too_large(f"the body has over {_VALUES} values: split it")
+    brackets = quotes = objects = values = 0
+    escape = b""  # a backslash that ended the piece before
+    for at in range(0, len(body), _PIECE_BYTES):
+        with lanes.holding_gil():
+            # With the escapes gone, every quote opens or closes a string.
+            piece = (escape + body[at : at + _PIECE_BYTES]).replace(b"\\\\", b"").replace(b'\\"', b"")
+            escape, parts = b"\\" * piece.endswith(b"\\"), piece.split(b'"')
+            outside = b"".join(parts[quotes % 2 :: 2])
+            quotes += len(parts) - 1
+            brackets += outside.count(b"{") + outside.count(b"[")
+            values += outside.count(b",")
+        if (objects := quotes // 2 + brackets) > limits.OBJECTS:
+            raise _too_large(f"the body has over {limits.OBJECTS} objects, lists, keys and strings: split it")
+        if values > _VALUES:
+            raise _too_large(f"the body has over {_VALUES} values: split it")
     return objects, values
 
 

@@ -11,7 +11,7 @@ from ..errors import invalid
 from ..generation.call import Call
 from ..generation.model import ServedModel
 from ..generation.query import Query
-from ..text.conversation import Chat, Message, Tool, ToolCall
+from ..text.conversation import Chat, Message, Tool, ToolCall, join_parts
 from . import chats
 from .api import finish_reason
 from .bodies import Fields, Integer, Many
@@ -62,7 +62,7 @@ class ChatMessage(Fields):
 
     role: str
     name: str = ""
-    content: Content = ""
+    content: Content = ()
     refusal: str = ""
     reasoning: str = ""
     reasoning_content: str = ""
@@ -70,13 +70,15 @@ class ChatMessage(Fields):
     tool_call_id: str = ""
 
     def message(self) -> Message:
+        content, images = join_parts(self.content)
         return Message(
             role="system" if self.role == "developer" else self.role,
-            content="\n".join(filter(None, (self.content, self.refusal))),
+            content="\n".join(filter(None, (content, self.refusal))),
             tool_calls=[item.call() for item in self.tool_calls],
             tool_call_id=self.tool_call_id,
             reasoning=self.reasoning or self.reasoning_content,
             name=self.name,
+            images=images,
         )
 
 
@@ -138,6 +140,8 @@ class ChatCompletion(ChatFields, Completion):
     def queries(self, model: ServedModel) -> Sequence[Query]:
         if self.top_logprobs and not self.logprobs:
             raise invalid("top_logprobs", "needs logprobs to be true")
+        if self.logprob_token_ids and not self.logprobs:
+            raise invalid("logprob_token_ids", "needs logprobs to be true")
         if self.add_generation_prompt == self.continue_final_message:
             raise invalid(
                 "add_generation_prompt", "must be the opposite of continue_final_message: remove it"

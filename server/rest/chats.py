@@ -1,10 +1,11 @@
 """What the three chat APIs share: content, tools and schemas as callers write them, and one `Chat` of it."""
 
+import base64
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field, PlainValidator, ValidationInfo
 from pydantic_core import PydanticCustomError, from_json, to_json
 
 from .. import limits
@@ -12,7 +13,7 @@ from ..errors import invalid, quote
 from ..generation.delta import TokenLogprob
 from ..generation.query import ID_HEADER, Query
 from ..text.constraints.kinds import JsonSchema
-from ..text.conversation import Chat, Message, Tool, ToolCall
+from ..text.conversation import Chat, Image, Message, Tool, ToolCall, join_parts
 from .api import Api, finite
 from .bodies import Fields
 from .common_fields import CommonFields
@@ -20,26 +21,48 @@ from .common_fields import CommonFields
 ANY_OBJECT = '{"type":"object"}'
 
 
-def read_text(content: Any) -> Any:
-    """A list of parts becomes their texts, a line each."""
+NO_URLS = "the server fetches no URL or file"
+
+
+def _read_content(content: Any, info: ValidationInfo) -> list[str | Image]:
+    if isinstance(content, str):
+        return [content]
     if not isinstance(content, list):
-        return content
-    return "\n".join(_read_part(part) for part in content)
+        raise PydanticCustomError("content", "must be a string or a list of parts")
+    return [_read_part(part, f"{info.field_name}[{index}]") for index, part in enumerate(content)]
 
 
-def _read_part(part: Any) -> str:
+def _read_part(part: Any, place: str) -> str | Image:
     match part:
         case {
             "type": "text" | "input_text" | "output_text" | "reasoning_text" | "summary_text",
             "text": str(text),
         } | {"type": "refusal", "refusal": str(text)}:
             return text
+        case {"type": "image_url" | "input_image"}:
+            url = part.get("image_url")
+            head, _, data = str(url.get("url") if isinstance(url, dict) else url).partition(",")
+            if not (head.lower().startswith("data:") and head.lower().endswith(";base64")):
+                raise PydanticCustomError(
+                    "image", f"has an image that is not a data: URL in base64, and {NO_URLS}"
+                )
+            return read_image(data, place)
     kind = quote(str(part.get("type"))) if isinstance(part, dict) else "no"
-    problem = "has a part of {kind} type with no text; only text is supported, and no image, audio or file"
+    problem = (
+        "has a part of {kind} type with no text; only text and images are supported, and no audio or file"
+    )
     raise PydanticCustomError("part", problem, {"kind": kind})
 
 
-Content = Annotated[str, BeforeValidator(read_text)]
+def read_image(encoded: str, place: str) -> Image:
+    """Bad base64 gives an empty file, which is refused like any other that is broken."""
+    try:
+        return Image(base64.b64decode(encoded + "=="), place)
+    except ValueError:
+        return Image(b"", place)
+
+
+Content = Annotated[Sequence[str | Image], PlainValidator(_read_content)]
 
 
 def typed(choice: Any) -> Any:
@@ -74,7 +97,7 @@ def custom_arguments(text: str) -> str:
 def custom_input(call: ToolCall) -> str:
     """If the model wrote something else than the one string, the caller gets all that it wrote."""
     try:
-        arguments = from_json(call.arguments_json)
+        arguments = from_json(call.arguments_json, cache_strings="keys")
     except ValueError:
         return call.arguments_json
     match arguments:
@@ -131,11 +154,12 @@ class _Turn:
     tool_call_id: str = ""
     texts: list[str] = field(default_factory=list)
     thoughts: list[str] = field(default_factory=list)
+    images: list[Image] = field(default_factory=list)
     calls: list[ToolCall] = field(default_factory=list)
 
     def message(self) -> Message:
         content, reasoning = ("\n".join(filter(None, texts)) for texts in (self.texts, self.thoughts))
-        return Message(self.role, content, self.calls, self.tool_call_id, reasoning)
+        return Message(self.role, content, self.calls, self.tool_call_id, reasoning, images=self.images)
 
 
 class History:
@@ -145,8 +169,15 @@ class History:
         self._turns: list[_Turn] = []
         self._places = places
 
-    def add(self, place: str, role: str, text: str, tool_call_id: str = "") -> None:
-        self._turn(place, role, tool_call_id).texts.append(text)
+    def add(self, place: str, role: str, parts: Sequence[str | Image], tool_call_id: str = "") -> None:
+        turn, (text, images) = (
+            self._turn(place, role, tool_call_id),
+            join_parts([parts] if isinstance(parts, str) else parts),
+        )
+        turn.texts.append(text)
+        turn.images += images
+        for image in images:
+            self._places[f"chat.messages[{len(self._turns) - 1}].{image.place}"] = f"{place}.{image.place}"
 
     def add_thought(self, place: str, text: str) -> None:
         self._turn(place, "assistant").thoughts.append(text)

@@ -26,6 +26,7 @@ def _read_prompt(value: Any) -> str | list[int]:
 
 
 Prompt = Annotated[str | list[int], PlainValidator(_read_prompt)]
+Priority = Annotated[int, Field(gt=-(1 << 31), lt=1 << 31)]
 
 
 class CommonFields(Fields):
@@ -67,7 +68,7 @@ class CommonFields(Fields):
     skip_special_tokens: bool = True
     truncate_prompt_tokens: Integer | None = None
     cache_salt: str = ""
-    priority: Annotated[int, Field(gt=-(1 << 31), lt=1 << 31)] = 0
+    priority: Priority = 0
 
     def source(self, prompt: str | list[int]) -> Text | Tokens:
         return Text(prompt, self.add_special_tokens) if isinstance(prompt, str) else Tokens(prompt)

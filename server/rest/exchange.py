@@ -19,7 +19,8 @@ from ..generation.query import ID_HEADER, Query
 from ..security import Caller, Security
 from ..telemetry.record import Record
 from . import bodies, statuses
-from .api import Api
+from .api import Api, Body
+from .pooling import PoolingApi
 from .reply import Reply
 
 log = logging.getLogger(__name__)
@@ -29,7 +30,7 @@ class Endpoint:
     """An ASGI application. A framework's response begins only after its handler has returned, whereas calls
     live in a block that must hold the whole response."""
 
-    def __init__(self, path: str, api: type[Api], generator: Generator, security: Security) -> None:
+    def __init__(self, path: str, api: type[Body], generator: Generator, security: Security) -> None:
         self._name = f"POST {path}"
         self._api = api
         self._generator = generator
@@ -68,8 +69,12 @@ class Endpoint:
                 await self._refuse(server_fault(), places, reply, record)
             record.http_status = reply.status
 
-    async def _answer(self, caller: Caller, body: Api, reply: Reply, hold: Hold, record: Record) -> None:
+    async def _answer(self, caller: Caller, body: Body, reply: Reply, hold: Hold, record: Record) -> None:
         model, request_id = self._generator.loaded_model(), record.request_id
+        if isinstance(body, PoolingApi):
+            pooled = await self._generator.pool(caller, body.pooling_query(request_id), hold, record)
+            return await reply.json(await body.response(*pooled, model.name, request_id))
+        assert isinstance(body, Api)
         queries = _identified(body.queries(model), request_id)
         # Every call is accepted before a byte is sent. Leaving the block frees the slots of them all.
         generating = (
@@ -77,6 +82,8 @@ class Endpoint:
             if queries
             else nullcontext([])
         )
+        if queries and model.may_be_adapter(queries[0].model):
+            model = replace(model, name=queries[0].model)
         async with generating as calls:
             await body.answer(calls, model, request_id, reply)
 

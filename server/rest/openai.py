@@ -16,7 +16,7 @@ from ..generation.query import ID_HEADER, Query, Text, Tokens
 from ..text.constraints.kinds import JsonSchema
 from ..text.conversation import Chat
 from .api import Api
-from .bodies import Fields, Integer, OneOrMany
+from .bodies import Fields, Integer, Many, OneOrMany, TokenId
 from .chats import ANY_OBJECT, NamedSchema
 from .common_fields import CommonFields
 from .reply import Reply
@@ -75,6 +75,7 @@ class Completion(CommonFields, Api):
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     return_token_ids: bool = False
+    logprob_token_ids: Many[TokenId] = Field(default_factory=list)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
@@ -89,6 +90,7 @@ class Completion(CommonFields, Api):
         query.max_new_tokens = self.max_tokens if newer is None else newer
         query.min_new_tokens = self.min_tokens
         query.stop_strings = self.stop
+        query.logprob_token_ids = self.logprob_token_ids
         query.constraint = self.response_format.constraint() if self.response_format else None
         if self.structured_outputs is not None:
             if query.constraint is not None:

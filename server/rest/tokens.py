@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 from pydantic import Field
 from pydantic_core import to_json
 
-from .. import limits
+from .. import lanes, limits
 from ..errors import invalid
-from ..generation import lanes, texts, validation
+from ..generation import texts, validation
 from ..generation.call import Call
 from ..generation.model import ServedModel
 from ..generation.query import Query, Text

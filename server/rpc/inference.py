@@ -30,7 +30,7 @@ class InferenceService:
         response, texts, thoughts = pb.GenerateResponse(), [], []
         async with self._call(request, exchange, stream=False) as call:
             async for delta in call:
-                response.MergeFrom(write_delta(delta, call.id, self._generator.name))
+                response.MergeFrom(write_delta(delta, call.id, self._answering(request)))
                 texts.append(delta.text)
                 thoughts.append(delta.reasoning)
         response.text, response.reasoning = "".join(texts), "".join(thoughts)
@@ -38,8 +38,9 @@ class InferenceService:
 
     async def GenerateStream(self, request: pb.GenerateRequest, exchange: Exchange) -> None:
         async with self._call(request, exchange, stream=True) as call:
+            name = self._answering(request)
             async for delta in call:
-                await exchange.send(write_delta(delta, call.id, self._generator.name))
+                await exchange.send(write_delta(delta, call.id, name))
 
     async def Abort(self, request: pb.AbortRequest, exchange: Exchange) -> pb.AbortResponse:
         freed_slots = await self._generator.abort(exchange.caller, request.request_id)
@@ -48,6 +49,9 @@ class InferenceService:
 
     async def ListRequests(self, _: pb.ListRequestsRequest, exchange: Exchange) -> pb.ListRequestsResponse:
         return pb.ListRequestsResponse(requests=map(write_live, self._generator.live_calls(exchange.caller)))
+
+    def _answering(self, request: pb.GenerateRequest) -> str:
+        return self._generator.loaded_model().answers_as(request.model)
 
     @asynccontextmanager
     async def _call(

@@ -5,20 +5,23 @@ import socket
 from typing import Any
 
 import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection, reflection_pb2
+from grpc_health.v1 import health, health_pb2
+from grpc_reflection.v1alpha import reflection
 
 from .. import limits
 from ..errors import StartupError
 from ..generation.generator import Generator, State
+from ..generation.ledger import Ledger
 from ..security import Security, Tls, read_pem
-from . import inference, tokenizer
+from . import compression, embedding, inference, standard, tokenizer
 from .middleware import Middleware
 
 _INFERENCE, _TOKENIZER = inference.SERVICE.full_name, tokenizer.SERVICE.full_name
+_EMBEDDING = embedding.SERVICE.full_name
 _OPTIONS = (
     ("grpc.so_reuseport", 0),  # or a second server would silently share the port
     ("grpc.max_receive_message_length", limits.MESSAGE_BYTES),
+    compression.OPTION,
     # By default, grpc drops calls once 1,000 wait for the event loop to accept them, or after 30 s.
     ("grpc.server.max_pending_requests", 100_000),
     ("grpc.server.max_pending_requests_hard_limit", 100_000),
@@ -54,10 +57,14 @@ class Listener:
         methods = middleware.serve(inference.SERVICE, inference.InferenceService(generator))
         register(_INFERENCE, methods | {"Health": inference.serve_health(generator)})
         register(_TOKENIZER, middleware.serve(tokenizer.SERVICE, tokenizer.TokenizerService(generator)))
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-        services = (_INFERENCE, _TOKENIZER, health.SERVICE_NAME, reflection.SERVICE_NAME)
-        reflection.enable_server_reflection(services, self._server)
-        self._server.add_generic_rpc_handlers([_reflection_v1(services), _Unknown(middleware)])
+        register(_EMBEDDING, middleware.serve(embedding.SERVICE, embedding.EmbeddingService(generator)))
+        keyless = Ledger()
+        register(health.SERVICE_NAME, standard.health_methods(self._health, keyless))
+        services = (_INFERENCE, _TOKENIZER, _EMBEDDING, health.SERVICE_NAME, reflection.SERVICE_NAME)
+        # grpcio has only v1alpha, whose messages are the same on the wire as v1's.
+        for name in (reflection.SERVICE_NAME, "grpc.reflection.v1.ServerReflection"):
+            register(name, standard.reflection_methods(services, keyless))
+        self._server.add_generic_rpc_handlers([_Unknown(middleware)])
 
     async def start(self, address: str) -> str:
         """Returns the address, with the port that the system chose if it was 0."""
@@ -97,7 +104,9 @@ class Listener:
     async def _publish(self, state: State) -> None:
         ready, alive = state is State.SERVING, state is not State.FAILED
         statuses = health_pb2.HealthCheckResponse
-        for service, good in (("", ready), (_INFERENCE, ready), (_TOKENIZER, ready), ("liveness", alive)):
+        for service, good in (
+            dict.fromkeys(("", _INFERENCE, _TOKENIZER, _EMBEDDING), ready) | {"liveness": alive}
+        ).items():
             await self._health.set(service, statuses.SERVING if good else statuses.NOT_SERVING)
 
 
@@ -109,17 +118,6 @@ class _Unknown(grpc.GenericRpcHandler):
 
     def service(self, handler_call_details: grpc.HandlerCallDetails) -> Any:
         return self._handler
-
-
-def _reflection_v1(services: tuple[str, ...]) -> grpc.GenericRpcHandler:
-    """grpcio has only v1alpha, whose messages are the same on the wire."""
-    method = grpc.stream_stream_rpc_method_handler(
-        reflection.aio.ReflectionServicer(services).ServerReflectionInfo,
-        reflection_pb2.ServerReflectionRequest.FromString,
-        reflection_pb2.ServerReflectionResponse.SerializeToString,
-    )
-    name = "grpc.reflection.v1.ServerReflection"
-    return grpc.method_handlers_generic_handler(name, {"ServerReflectionInfo": method})
 
 
 def _credentials(tls: Tls) -> grpc.ServerCredentials:

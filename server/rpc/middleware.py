@@ -18,14 +18,14 @@ from google.protobuf import message_factory
 from google.protobuf.descriptor import ServiceDescriptor
 from google.protobuf.message import Message
 
-from .. import limits
-from ..errors import CallError, Code, forget_frames, server_fault
+from ..errors import CallError, forget_frames, server_fault
 from ..generation.generator import Generator
 from ..generation.ledger import Hold
 from ..generation.query import ID_HEADER
 from ..security import Caller, Security
 from ..telemetry.record import Record
 from . import load_reports, parsing, statuses
+from .receiving import receive
 from .statuses import Context
 
 log = logging.getLogger(__name__)
@@ -34,8 +34,6 @@ log = logging.getLogger(__name__)
 # transit, and by a share of the timeout, which grpc rounds up by 1%, or to one that it sent before, by 3%.
 _DEADLINE_SLACK_SECONDS, _DEADLINE_SLACK_SHARE = 0.05, 0.04
 _REPLICA_FAULTS = ("RESOURCE_EXHAUSTED", "UNAVAILABLE", "INTERNAL")
-# grpc does not say how much of a request has come. One that takes this long counts as the largest.
-_LATE_SECONDS = 5
 
 
 class Exchange:
@@ -116,8 +114,7 @@ class Middleware:
                 raise asyncio.CancelledError from None
             except EOFError:  # It was cancelled, by its caller or for its size, or else it sent nothing.
                 record.fail(_why_gone(context, record))
-                context.set_code(grpc.StatusCode.INVALID_ARGUMENT)
-                context.set_details("the call has no request")
+                statuses.set_no_request(context)
             except Exception:
                 log.exception("Cannot answer %s", method)
                 error = server_fault()
@@ -134,42 +131,15 @@ class Middleware:
             with self._ledger.stranded(exchange.hold.sending):  # The status can only follow that message.
                 if exchange.headers_sent is not None:
                     await asyncio.wait([exchange.headers_sent])
-                try:
-                    await statuses.abort(context, error, trailers)
-                except grpc.aio.InternalError:  # Its caller has gone, and grpc would log that as a fault.
-                    raise asyncio.CancelledError from None
+                await statuses.abort(context, error, trailers)
         context.set_trailing_metadata(tuple(trailers))
 
 
 async def _handle(kind: type[Message], handler: Handler, exchange: Exchange, context: Context) -> None:
-    request = await parsing.parse(await _receive(context, exchange.hold), kind, exchange.hold)
+    request = await parsing.parse(await receive(context, exchange.hold), kind, exchange.hold)
     exchange.hold.begin_answer()
     if (response := await handler(request, exchange)) is not None:
         await exchange.send(response)
-
-
-async def _receive(context: Context, hold: Hold) -> bytes:
-    timer: asyncio.TimerHandle
-
-    def on_late() -> None:
-        nonlocal timer
-        problem = f"the request did not arrive within {limits.ARRIVAL_SECONDS} seconds"
-        too_late = CallError(Code.RESOURCE_EXHAUSTED, problem)
-        timer = loop.call_later(limits.ARRIVAL_SECONDS - _LATE_SECONDS, hold.drop, too_late)
-        try:
-            hold.count_request(limits.MESSAGE_BYTES)
-        except CallError as error:
-            hold.drop(error)
-
-    loop = asyncio.get_running_loop()
-    timer = loop.call_later(min(_LATE_SECONDS, limits.ARRIVAL_SECONDS), on_late)
-    try:
-        data = await context.read()
-    finally:
-        timer.cancel()
-    if not isinstance(data, bytes):
-        raise EOFError
-    return data
 
 
 def _text_metadata(context: Context) -> list[tuple[str, str]]:

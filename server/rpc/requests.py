@@ -10,7 +10,7 @@ from .. import limits
 from ..errors import invalid
 from ..generation.query import Query, SamplingChoices, Text, Tokens
 from ..text.constraints.kinds import Choices, Constraint, JsonSchema, LarkGrammar, Regex
-from ..text.conversation import Chat, Message, Tool, ToolCall
+from ..text.conversation import Chat, Image, Message, Tool, ToolCall, join_parts
 
 
 def read_query(request: pb.GenerateRequest) -> Query:
@@ -37,7 +37,9 @@ def read_query(request: pb.GenerateRequest) -> Query:
         output = request.output
         query.logprobs = output.logprobs
         query.top_logprobs = output.top_logprobs
-        query.prompt_logprobs = output.prompt_logprobs
+        query.logprob_token_ids = output.logprob_token_ids
+        query.prompt_logprobs = output.prompt_logprobs or output.prompt_logprobs_start > 0
+        query.prompt_logprobs_start = output.prompt_logprobs_start
         query.keep_special_tokens = output.keep_special_tokens
     if request.HasField("constraint"):
         query.constraint = _read_constraint(request.constraint)
@@ -75,7 +77,7 @@ def _read_chat(chat: pb.Chat) -> Chat:
     arguments = chat.template_arguments
     limits.check_bytes("chat.template_arguments", arguments.ByteSize(), limits.TEMPLATE_ARGUMENT_BYTES)
     return Chat(
-        messages=[_read_message(message) for message in chat.messages],
+        messages=[_read_message(index, message) for index, message in enumerate(chat.messages)],
         template_arguments={name: _read_value(value) for name, value in arguments.fields.items()},
         continue_final_message=chat.continue_final_message,
         allow_special_tokens=chat.allow_special_tokens,
@@ -89,10 +91,21 @@ def _read_chat(chat: pb.Chat) -> Chat:
     )
 
 
-def _read_message(message: pb.ChatMessage) -> Message:
+def _read_message(index: int, message: pb.ChatMessage) -> Message:
     calls = [ToolCall(call.id, call.name, call.arguments_json) for call in message.tool_calls]
+    content, images = message.content, list[Image]()
+    if message.parts:
+        field = f"chat.messages[{index}].parts"
+        if content or not all(part.WhichOneof("kind") for part in message.parts):
+            raise invalid(field, "must each be a text or an image, and cannot be used with content")
+        content, images = join_parts(
+            [
+                Image(p.image.data, f"parts[{at}]") if p.HasField("image") else p.text
+                for at, p in enumerate(message.parts)
+            ]
+        )
     return Message(
-        message.role, message.content, calls, message.tool_call_id, message.reasoning, message.name
+        message.role, content, calls, message.tool_call_id, message.reasoning, message.name, images
     )
 
 

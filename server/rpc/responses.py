@@ -41,7 +41,7 @@ def _finish(finish: Finish, model: str) -> pb.GenerateResponse:
     return pb.GenerateResponse(
         finish_reason=pb.FinishReason.Value(f"FINISH_REASON_{finish.reason.name}"),
         stop_string=finish.stop_string,
-        usage=_usage(finish.usage),
+        usage=write_usage(finish.usage),
         timing=pb.Timing(
             queued=_duration(timing.total if timing.queued is None else timing.queued),
             first_token=_duration(timing.first_token),
@@ -57,18 +57,20 @@ def write_live(call: Call) -> pb.LiveRequest:
         request_id=call.id,
         running=call.running,
         priority=call.priority,
-        usage=_usage(call.usage_so_far()),
+        usage=write_usage(call.usage_so_far()),
         age=_duration(call.age()),
     )
 
 
-def _usage(usage: Usage) -> pb.Usage:
+def write_usage(usage: Usage) -> pb.Usage:
     return pb.Usage(
         prompt_tokens=usage.prompt_tokens,
         cached_prompt_tokens=usage.cached_prompt_tokens,
         generated_tokens=usage.generated_tokens,
         preemptions=usage.preemptions,
         reasoning_tokens=usage.reasoning_tokens,
+        draft_tokens=usage.draft_tokens,
+        accepted_draft_tokens=usage.accepted_draft_tokens,
     )
 
 
@@ -86,6 +88,9 @@ def write_health(generator: Generator) -> pb.HealthResponse:
         model.context_length = info.context_length
         model.vocab_size = info.vocab_size
         model.has_chat_template = generator.model.chat_template is not None
+        model.adapters.extend(generator.model.adapter_names)
+        model.accepts_images = info.images is not None and generator.model.chat_template is not None
+        model.tasks.append(info.task)
     return pb.HealthResponse(
         state=pb.ServerState.Value(f"SERVER_STATE_{generator.state.name}"),
         # Health needs no key, and the error that stopped the engine may quote any caller's request.

@@ -1,5 +1,6 @@
 """Errors as gRPC statuses, with google.rpc details."""
 
+import asyncio
 from typing import Any, NoReturn
 
 import grpc
@@ -8,6 +9,12 @@ from google.rpc import error_details_pb2, status_pb2
 from ..errors import CallError, Code
 
 Context = grpc.aio.ServicerContext[Any, Any]
+
+
+def set_no_request(context: Context) -> None:
+    """It sends nothing itself, since a call that has no request may have been cancelled."""
+    context.set_code(grpc.StatusCode.INVALID_ARGUMENT)
+    context.set_details("the call has no request")
 
 
 async def abort(context: Context, error: CallError, trailers: list[tuple[str, str | bytes]]) -> NoReturn:
@@ -26,6 +33,8 @@ async def abort(context: Context, error: CallError, trailers: list[tuple[str, st
         retry.retry_delay.FromMilliseconds(milliseconds)
         status.details.add().Pack(retry)
         trailers = [*trailers, ("grpc-retry-pushback-ms", str(milliseconds))]
-    await context.abort(
-        code, str(error), (*trailers, ("grpc-status-details-bin", status.SerializeToString()))
-    )
+    details = ("grpc-status-details-bin", status.SerializeToString())
+    try:
+        await context.abort(code, str(error), (*trailers, details))
+    except grpc.aio.InternalError:  # Its caller has gone, and grpc would log that as a fault.
+        raise asyncio.CancelledError from None

@@ -28,6 +28,8 @@ _TOTALS = {
     "slotline.prompt_tokens": "Prompt tokens of the requests that ran.",
     "slotline.cached_prompt_tokens": "Prompt tokens that came from the prefix cache.",
     "slotline.generated_tokens": "Tokens generated.",
+    "slotline.draft_tokens": "Tokens that speculation guessed.",
+    "slotline.accepted_draft_tokens": "Guessed tokens that proved right.",
     "slotline.preemptions": "Times that a request gave up its slots, to be recomputed.",
 }
 
@@ -88,6 +90,8 @@ class Metrics:
             totals["slotline.prompt_tokens"] += generation.prompt_tokens
             totals["slotline.cached_prompt_tokens"] += generation.cached_prompt_tokens
             totals["slotline.generated_tokens"] += generation.generated_tokens
+            totals["slotline.draft_tokens"] += generation.draft_tokens
+            totals["slotline.accepted_draft_tokens"] += generation.accepted_draft_tokens
             totals["slotline.preemptions"] += len(generation.preempted)
         if generation.first_token is not None:
             self._first_token.record(generation.first_token, attributes)

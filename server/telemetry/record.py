@@ -12,7 +12,7 @@ class Generation(NamedTuple):
     """One request's way through the engine. Its times count from its arrival; None: it never got there."""
 
     request_id: str
-    operation: str  # chat or text_completion
+    operation: str  # chat, text_completion, embeddings or rerank
     finish_reason: str  # empty if it ended with a status
     error: str  # the status that the server ended it with, if any; its caller may have left without it
     arrived: float
@@ -27,6 +27,8 @@ class Generation(NamedTuple):
     generated_tokens: int
     max_new_tokens: int | None
     temperature: float | None
+    draft_tokens: int = 0
+    accepted_draft_tokens: int = 0
 
     @property
     def queued(self) -> float:

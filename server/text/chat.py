@@ -9,14 +9,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from .. import limits
+from .. import lanes, limits
 from ..errors import CallError, invalid, quote
-from . import history, tools
+from . import history, images, tools
 from .answers.formats import HERMES
 from .answers.recognition import AnswerFormat
-from .conversation import Chat, Message, Tool, ToolCall
+from .conversation import IMAGE_MARK, Chat, Message, Tool, ToolCall
 from .json_text import read_object
-from .probes import ANSWER, QUESTION, TOOL, Turn
+from .probes import ANSWER, CALL_ID, QUESTION, TOOL, Turn
 from .special_tokens import SpecialTokenGuard
 from .thinking import ThinkingSwitches
 from .tokenizer import Tokenizer
@@ -31,8 +31,13 @@ _TURN_BYTES = 64
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, image_names: Sequence[str] = ()) -> None:
+        """`image_names` are what the template writes for an image, and then the image's own token."""
         self._wrapped = tokenizer.wrapped
+        self._image_names = image_names
+        self._wants_parts = False
+        if image_names and QUESTION["content"] not in self._probe([QUESTION]):
+            self._wants_parts = True
         # Template arguments travel as keywords, beside the ones that choose the template and the messages.
         self._reserved = {"self", "messages", "conversations", *self._wrapped.special_tokens_map}
         self._reserved.update(inspect.signature(self._wrapped.apply_chat_template).parameters)
@@ -53,7 +58,11 @@ class ChatTemplate:
 
         thought = self.format.thought
         self._thought_markers = {thought.opening, thought.closing} if thought else set()
-        self._guard = SpecialTokenGuard(tokenizer, [*self._thought_markers, *history.RESULT_TAGS])
+        self._guard = SpecialTokenGuard(
+            tokenizer, [*self._thought_markers, *history.RESULT_TAGS, *image_names]
+        )
+        self._shows_result_images = bool(image_names) and self._probe_result_images()
+        self._other_markup = self._guard.markup.difference(image_names)
         self._answer_markup = self._guard.markup - self._turn_markup()
         log.info("The chat template has %s", self._findings())
 
@@ -62,11 +71,20 @@ class ChatTemplate:
 
         with suppress(Exception):
             if all(turn["content"] is not None for turn in turns):
-                return self._apply(list(turns), tools.for_template(offered), False, arguments)
+                return self._apply(list(turns), tools.for_template(offered), False, arguments)[0]
             # Some templates show calls only beside a content of None, which apply_chat_template removes.
             source, names = self._wrapped.get_chat_template(), self._wrapped.special_tokens_map
             return render_jinja_template([list(turns)], chat_template=source, **names)[0][0]
         return ""
+
+    def _probe_result_images(self) -> bool:
+        call = Message("assistant", "", [ToolCall(CALL_ID, TOOL.name, "{}")])
+        messages = [Message("user", "a"), call, Message("tool", IMAGE_MARK, tool_call_id=CALL_ID)]
+        offered = [TOOL] * self._shows_tools
+        histories = self._histories[self._shows_tools]
+        return self._image_names[0] in histories.render(
+            images.numbered(messages), "", lambda turns: self._probe(turns, offered)
+        )
 
     def _turn_markup(self) -> set[str]:
         """What opens and closes turns. A model can be led to spell it in an answer that is sent back."""
@@ -105,6 +123,10 @@ class ChatTemplate:
             if not _ROLE.fullmatch(message.role):
                 problem = f"is {quote(message.role)}; it must be one word, such as user or assistant"
                 raise invalid(f"{field}.role", problem)
+            if message.images and message.role not in ("user", "tool", "function"):
+                raise invalid(
+                    f"{field}.{message.images[0].place}", "is an image, which only a user or a tool may send"
+                )
             if message.name:
                 limits.check_bytes(f"{field}.name", len(message.name.encode()), limits.ID_BYTES)
             if message.tool_calls or message.tool_call_id:
@@ -118,12 +140,25 @@ class ChatTemplate:
         return size + _TURN_BYTES * (len(chat.messages) + len(calls))
 
     def encode(self, chat: Chat, max_bytes: int = sys.maxsize) -> list[int]:
-        rendered = self._render(chat)
+        return self.encode_with_images(chat, max_bytes, [])[0]
+
+    def encode_with_images(
+        self, chat: Chat, max_bytes: int, spellings: Sequence[str]
+    ) -> tuple[list[int], list[int]]:
+        """`spellings` has the text for each of `chat.images()`. Also returns their order in the prompt."""
+        with lanes.holding_gil():
+            rendered, order = self._render(chat)
         if (size := len(self._guard.reveal(rendered).encode())) > max_bytes:
             raise invalid("chat", f"has {size} bytes once rendered; the limit is {max_bytes}: shorten it")
-        return self._guard.encode(rendered)
+        if spellings:
+            first, *rest = rendered.split(self._image_names[0])
+            if not len(rest) == len(order) == len(spellings):
+                problem = f"has {len(spellings)} images, and the model's template shows {len(rest)}"
+                raise invalid("chat", f"{problem}: move them, or serve with --chat-template")
+            rendered = first + "".join(spellings[nth] + text for nth, text in zip(order, rest, strict=True))
+        return self._guard.encode(rendered), order
 
-    def _render(self, chat: Chat) -> str:
+    def _render(self, chat: Chat) -> tuple[str, list[int]]:
         offered, arguments = tools.for_template(chat.tools), self._switches.arguments(chat)
         schema = read_object("constraint.json_schema", chat.shown_schema) if chat.shown_schema else None
         earlier = [
@@ -136,6 +171,9 @@ class ChatTemplate:
             self._guarded(chat, message, earlier[index], chat.continue_final_message and index == last)
             for index, message in enumerate(chat.messages)
         ]
+        if self._image_names:
+            messages = images.numbered(messages)
+            messages = messages if self._shows_result_images else images.out_of_results(messages)
         if not chat.allow_special_tokens:
             offered, schema = self._guard.hide([offered, schema])
             if "documents" in arguments:
@@ -146,7 +184,7 @@ class ChatTemplate:
         if offered and self._shows_tools:
             with suppress(CallError):  # A template may fail on a schema, or show tools only in some chats.
                 rendered = self._render_whole(chat, messages, offered, shown, arguments)
-                if all(tool.name in rendered for tool in chat.tools):
+                if all(tool.name in rendered[0] for tool in chat.tools):
                     return rendered
         described = [tools.describe(offered, self.format.calls)] if offered else []
         return self._render_whole(chat, messages, [], described + shown, arguments)
@@ -158,13 +196,15 @@ class ChatTemplate:
         offered: list[Any],
         added: list[str],
         arguments: dict[str, Any],
-    ) -> str:
-        """`added` are texts for the system message."""
-        histories = self._histories[bool(offered)]
+    ) -> tuple[str, list[int]]:
+        """`added` are texts for the system message. Also returns the order of the images."""
+        histories, order = self._histories[bool(offered)], []
 
         def render(messages: list[Message], offered: list[Any], instructions: str) -> str:
             def apply(turns: list[Turn]) -> str:
-                return self._apply(turns, offered, chat.continue_final_message, arguments)
+                text, numbers = self._apply(turns, offered, chat.continue_final_message, arguments)
+                order.extend(numbers)
+                return text
 
             try:
                 return histories.render(messages, instructions, apply)
@@ -183,11 +223,12 @@ class ChatTemplate:
                 raise invalid(
                     f"chat.messages[{lost}]", f"{problem}: change or remove it, or serve with --chat-template"
                 )
-        return rendered
+        return rendered, order
 
     def _apply(
         self, turns: list[Turn], offered: list[Any], continued: bool, arguments: dict[str, Any]
-    ) -> str:
+    ) -> tuple[str, list[int]]:
+        turns, order = images.in_parts(turns, self._wants_parts)
         rendered: str = self._wrapped.apply_chat_template(
             turns,
             tools=offered or None,
@@ -196,7 +237,7 @@ class ChatTemplate:
             continue_final_message=continued,
             **arguments,
         )
-        return rendered
+        return rendered, order
 
     def _guarded(
         self, chat: Chat, message: Message, arguments: list[dict[str, Any]], continued: bool
@@ -206,6 +247,8 @@ class ChatTemplate:
         trusted = chat.allow_special_tokens or role in _TRUSTED_ROLES
 
         def hide(value: Any, kept: set[str] | tuple[()] = ()) -> Any:
+            if self._image_names:  # Nobody may spell an image.
+                value = self._guard.hide(value, self._other_markup)
             return value if trusted else self._guard.hide(value, kept)
 
         calls = [

@@ -2,6 +2,7 @@
 
 import re
 from functools import cache
+from itertools import groupby, islice
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -14,15 +15,16 @@ class Tokenizer:
     """Wraps a transformers tokenizer. Any thread may use it."""
 
     def __init__(self, wrapped: Any, quirks: "Quirks", add_bos: bool | None, encoder: bool) -> None:
-        """`add_bos` overrules the wrapped one's habit. `encoder` is whether an encoder reads prompts."""
+        """`add_bos` overrules the wrapped one's habit. `encoder` is whether a prompt is read whole."""
         self.wrapped = wrapped
         self.quirks = quirks
         # The Rust tokenizer, unless this is a checkpoint's own Python one.
         self.backend: Any = getattr(wrapped, "backend_tokenizer", None)
         self._undo_training_settings()
         # What `add_special_tokens` puts around a prompt. One that is to be continued must not be closed.
+        self.pair_frame = self._take_pair_frame() if encoder and self.backend is not None else []
         self.prefix, suffix = self._take_frame()
-        self._suffix = suffix if encoder else []
+        self.suffix = suffix if encoder else []
         if add_bos is not None and (bos := wrapped.bos_token_id) is not None:
             self.prefix = [bos] * add_bos + [token for token in self.prefix if token != bos]
         self._size = len(wrapped)
@@ -41,7 +43,13 @@ class Tokenizer:
             ids = list(self.wrapped.convert_tokens_to_ids(self.wrapped.tokenize(text)))
         else:  # Only the batch calls release the GIL.
             ids = self.backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
-        return self.prefix + ids + self._suffix if add_special_tokens else ids
+        return self.prefix + ids + self.suffix if add_special_tokens else ids
+
+    def encode_bare(self, texts: list[str]) -> list[list[int]]:
+        """Without the tokens that go around each."""
+        if self.backend is None:
+            return [self.encode(text, add_special_tokens=False) for text in texts]
+        return [encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     def offsets(self, text: str) -> list[int] | None:
         """Where each of the text's own tokens starts in it. Only a Rust tokenizer knows."""
@@ -89,6 +97,15 @@ class Tokenizer:
             self.backend.no_padding()
             if getattr(self.backend.model, "dropout", None):
                 self.backend.model.dropout = None
+
+    def _take_pair_frame(self) -> list[tuple[int | None, int]]:
+        """The tokens around two texts, each with its type. None stands for a text."""
+        pair = self.backend.encode("a", "a")
+        entries = zip(pair.ids, pair.type_ids, pair.sequence_ids, strict=True)
+        runs = groupby(entries, lambda entry: object() if entry[2] is None else entry[2])
+        return [
+            (token if text is None else None, kind) for _, run in runs for token, kind, text in islice(run, 1)
+        ]
 
     def _take_frame(self) -> tuple[list[int], list[int]]:
         """The tokens that the wrapped tokenizer puts before and after a text."""

@@ -3,6 +3,7 @@
 import json
 import os
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -37,6 +38,8 @@ def load_tokenizer(checkpoint: "Checkpoint", name: str | None, trust_remote_code
     from ..models.spec import EncoderDecoderSpec
 
     files = checkpoint.files if name is None or name == checkpoint.source else Files.open(name, None, _SIGNS)
+    if name is None and checkpoint.adapter and checkpoint.adapter.matching(*_SIGNS[1:]):
+        files = checkpoint.adapter  # A fine-tune may bring its own template.
     if not (present := files.matching(*_SIGNS)):
         if name is None:
             return None
@@ -50,8 +53,10 @@ def load_tokenizer(checkpoint: "Checkpoint", name: str | None, trust_remote_code
         wrapped = _from_pretrained(files, settings, corrections, checkpoint.config, trust_remote_code)
         if hasattr(wrapped, "backend_tokenizer"):
             quirks.repair_tokenizer(wrapped.backend_tokenizer)
+        if not wrapped.chat_template and files.has("chat_template.json"):  # where a processor keeps it
+            wrapped.chat_template = files.json("chat_template.json").get("chat_template")
         _name_bos_and_eos(wrapped, settings, checkpoint.config)
-        encoder = isinstance(checkpoint.spec, EncoderDecoderSpec)
+        encoder = isinstance(checkpoint.spec, EncoderDecoderSpec) or checkpoint.pooling is not None
         tokenizer = Tokenizer(wrapped, quirks, _add_bos(settings | corrections), encoder)
     except StartupError:
         raise
@@ -135,7 +140,9 @@ def _add_bos(settings: dict[str, Any]) -> bool | None:
     return None if stated is None or (is_generic and not stated) else bool(stated)
 
 
-def load_chat_template(tokenizer: Tokenizer | None, file: Path | None) -> ChatTemplate | None:
+def load_chat_template(
+    tokenizer: Tokenizer | None, file: Path | None, image_names: Sequence[str] = ()
+) -> ChatTemplate | None:
     """Loads the template in that file, else the tokenizer's own. None, if there is neither."""
     if tokenizer is None:
         if file is not None:
@@ -151,7 +158,7 @@ def load_chat_template(tokenizer: Tokenizer | None, file: Path | None) -> ChatTe
     if not tokenizer.wrapped.chat_template:
         return None
     _compile(tokenizer, str(file or "the checkpoint"))
-    return ChatTemplate(tokenizer)
+    return ChatTemplate(tokenizer, image_names)
 
 
 def _compile(tokenizer: Tokenizer, origin: str) -> None:

@@ -114,12 +114,6 @@ def test_a_folder_has_no_revisions():
         Checkpoint.open(str(tiny("llama").folder), "v2")
 
 
-def test_an_adapter_beside_the_weights_is_reported(tmp_path, caplog):
-    (edited_copy(tiny("llama").folder, tmp_path) / "adapter_config.json").write_text("{}")
-    Checkpoint.open(str(tmp_path))
-    assert "adapter, which is not applied" in caplog.text
-
-
 def test_a_pickle_cannot_run_code(tmp_path):
     class Payload:
         def __reduce__(self):
@@ -164,7 +158,7 @@ def test_a_tied_head_is_stored_under_either_name_or_both_and_kept_once(absent, t
         rewritten("llama-biased", tmp_path, lambda _: without(absent)(reference.oracle.state_dict()))
     )
     assert_matches(model, reference)
-    assert model._head.weight is model._embedding
+    assert model.head.weight is model.embedding
 
 
 def test_a_head_that_differs_from_its_embedding_is_not_tied(tmp_path):

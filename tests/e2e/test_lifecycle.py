@@ -6,7 +6,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import proto_reflection_descriptor_database as reflection
 from slotline.server.app import lifecycle, loading
-from slotline.server.engine.runner.runner import Runner
+from slotline.server.engine.runner.sampler import Sampler
 from slotline.server.errors import StartupError
 from slotline.server.generation.generator import State
 from slotline.v1 import inference_pb2 as pb
@@ -32,7 +32,7 @@ def broken(*_):
 def test_health_and_reflection_describe_the_server(tiny):
     health = tiny.health()
     assert (health.state, probes(tiny)) == (pb.SERVER_STATE_SERVING, [True, True, True])
-    sizes = {"context_length": 8192, "vocab_size": 49152, "has_chat_template": True}
+    sizes = {"context_length": 8192, "vocab_size": 49152, "has_chat_template": True, "tasks": ["generate"]}
     assert health.model == pb.ModelInfo(
         name="tiny", architecture="llama", device="cpu", dtype="float32", **sizes
     )
@@ -61,7 +61,7 @@ def test_health_answers_while_the_model_loads(bare_folder, monkeypatch):
 
 
 def test_a_model_that_cannot_generate_is_never_serving(bare_folder, monkeypatch):
-    monkeypatch.setattr(Runner, "forward", broken)
+    monkeypatch.setattr(Sampler, "forward", broken)
     with pytest.raises(StartupError, match=r"cannot generate.*device is gone"), serve(bare_folder, *SMALL):
         pass
 

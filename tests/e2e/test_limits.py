@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 import grpc
 import psutil
 import pytest
+from grpc_health.v1 import health_pb2
 from slotline.v1 import inference_pb2 as pb
 from slotline.v1 import tokenizer_pb2
 
@@ -25,6 +26,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc 
 
 HELLO = [{"role": "user", "content": "Hello"}]
 SHORT = {"prompt": "a", "max_tokens": 2, "ignore_eos": True}
+READING = [rough.GENERATE, rough.CHECK, rough.WATCH, rough.REFLECT]
 _FLAGS = ("--device", "cpu", "--kv-slots", 16384, "--max-running", 8, "--max-waiting", 16)
 
 
@@ -123,21 +125,64 @@ def test_eight_million_empty_messages_are_never_parsed(server, metadata, code, p
         for call in rough.compressed(server, rough.empty_messages(8_000_000), metadata, count=4):
             with refused(code, phrase):
                 call.result()
-    assert peak.mib < (250 if metadata else 20)  # Parsed, one takes 640.
+    assert peak.mib < (60 if metadata else 20)  # Parsed, one takes 640.
+
+
+@pytest.mark.parametrize("compression", [grpc.Compression.Gzip, grpc.Compression.Deflate])
+@pytest.mark.parametrize("size", [1000, 100_000, 1_000_000])
+def test_a_compressed_request_gets_the_same_answer(server, compression, size):
+    request = tokenizer_pb2.TokenizeRequest(prompt=rough.MEGABYTE[:size])
+    plain, packed = (
+        server.tokenizer.Tokenize(request, PATIENCE, AUTHORIZED, compression=way)
+        for way in (None, compression)
+    )
+    assert plain.token_ids and packed == plain
+
+
+def test_the_size_of_a_compressed_request_is_that_of_its_content(server):
+    data = pb.GenerateRequest(prompt="a" * 200_000_000).SerializeToString()
+    with server.peak() as peak, refused("RESOURCE_EXHAUSTED", "16777216 bytes once decompressed"):
+        rough.compressed(server, data, AUTHORIZED, count=1)[0].result()
+    assert peak.mib < 60
+
+
+def test_the_standard_services_refuse_large_and_broken_requests(server):
+    def check(name):
+        data = health_pb2.HealthCheckRequest(service=name).SerializeToString()
+        return rough.compressed(server, data, (), count=1, method=rough.CHECK)[0]
+
+    assert check("a" * 1000).code().name == "NOT_FOUND"
+    with server.peak() as peak:
+        assert "over the limit of 65536 bytes" in check("a" * 16_000_000).details()
+    assert peak.mib < 10
+    with refused("INVALID_ARGUMENT", "not a HealthCheckRequest"):
+        server.channel.unary_unary(rough.CHECK)(b"\xff", PATIENCE)
+    reflect = server.channel.stream_stream(rough.REFLECT)
+    with refused("INVALID_ARGUMENT", "not a ServerReflectionRequest"):
+        list(reflect(iter([b"\xff"]), PATIENCE))
 
 
 @pytest.mark.parametrize("size", [10, 100_000])
-@pytest.mark.parametrize("filler", [b"\xff", b"\x0a\xff\xff\xff\x7f", b"\x0b"])
+@pytest.mark.parametrize("filler", [b"\xff", b"\x0a\xff\xff\xff\x7f", b"\x0b", b"\x1f\x8b"])
 def test_bytes_that_are_no_request(server, filler, size):
     with refused("INVALID_ARGUMENT"):
         server.channel.unary_unary(rough.GENERATE)(filler * size, PATIENCE, AUTHORIZED)
 
 
 def test_a_call_with_no_message_and_one_with_too_many_numbers(server):
-    with refused("INVALID_ARGUMENT", "no request"):
-        server.channel.stream_unary(rough.GENERATE)(iter(()), PATIENCE, AUTHORIZED)
+    for method in (rough.GENERATE, rough.CHECK, rough.WATCH):
+        with refused("INVALID_ARGUMENT", "no request"):
+            server.channel.stream_unary(method)(iter(()), PATIENCE, AUTHORIZED)
     with refused("INVALID_ARGUMENT", "4194304 numbers"):
         rough.submit(server, tokens={"ids": [1] * 4_200_000}).result()
+
+
+@pytest.mark.parametrize("method", READING)
+def test_a_request_that_is_cancelled_as_it_arrives_is_freed(server, method):
+    before, data = server.memory().live_mib, pb.GenerateRequest(prompt="a" * 15_000_000).SerializeToString()
+    for _ in range(3):
+        rough.cancel_once_sent(server, method, data, count=8)
+    wait_until(lambda: server.memory().live_mib - before < 10, "the requests to be freed")
 
 
 def test_the_memory_of_refused_prompts_returns_without_a_collection(server):
@@ -301,8 +346,11 @@ def test_a_trickle_is_timed_out_but_not_a_slow_body_or_an_idle_connection(strict
 
 
 def test_a_grpc_request_that_never_comes_is_timed_out(strict):
-    with rough.unsent_requests(strict, 1) as (call,), refused("RESOURCE_EXHAUSTED", "within 2 seconds"):
-        call.result()
+    with ExitStack() as stack:
+        calls = [stack.enter_context(rough.unsent_requests(strict, 1, method))[0] for method in READING]
+        for call in calls:
+            with refused("RESOURCE_EXHAUSTED", "within 2 seconds"):
+                call.result()
 
 
 def test_unfinished_connections_cannot_take_every_descriptor(server):

@@ -16,6 +16,8 @@ from typer.testing import CliRunner
 from tests.manual import PAGES, ROOT, aimed_at, blocks, commands, each
 from tests.serving import SMOL, serve, settings_from
 
+MINI, MARCO = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
+
 
 @pytest.fixture(scope="module")
 def server():
@@ -23,7 +25,7 @@ def server():
         yield server
 
 
-@each(blocks("python"), r"(?s)^(?!.*tools=).*(Client|OpenAI|Anthropic)\(")
+@each(blocks("python"), r"(?s)^(?!.*(tools=|rerank|photo)).*(Client|OpenAI|Anthropic)\(")
 def test_python_examples_print_an_answer(server, example, capsys):
     exec(aimed_at(server, example), {"__name__": __name__})
     assert len(capsys.readouterr().out.split()) >= 2
@@ -34,6 +36,16 @@ def test_the_tools_example_gets_a_call_though_the_template_has_no_tools(example,
     with serve(SMOL, "--device", "cpu", "--http", "127.0.0.1:0", "--kv-slots", 512) as server:
         exec(aimed_at(server, example), {})
     assert "".join(capsys.readouterr().out.split()).startswith('get_weather{"city":"Oslo"}')
+
+
+@each(blocks("python"), "rerank")
+def test_the_retrieval_example_answers_from_the_right_document(server, example, capsys):
+    with serve(MINI, "--device", "cpu") as embedder, serve(MARCO, "--device", "cpu") as reranker:
+        example = example.replace("127.0.0.1:50061", embedder.target).replace(
+            "127.0.0.1:50062", reranker.target
+        )
+        exec(aimed_at(server, example), {})
+    assert "9" in capsys.readouterr().out
 
 
 @each(blocks("python"), "service_config")
@@ -67,7 +79,7 @@ def test_the_request_file_runs(server, example, tmp_path):
 @each(commands(), r"slotline(\.server)? (serve|generate|chat|ps|abort|health|batch|bench)\b")
 def test_slotline_takes_the_commands_flags(example, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for file in re.findall(r"\w+\.(?:pem|key)", example):
+    for file in re.findall(r"\w+\.(?:pem|key|jpg)", example):
         Path(file).touch()
     name, *arguments = shlex.split(
         re.split(r"slotline(?:\.server)? (?=[a-z]+\b)", example)[-1], comments=True

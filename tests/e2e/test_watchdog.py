@@ -5,7 +5,7 @@ import time
 import pytest
 from slotline.server.app import lifecycle, watchdog
 from slotline.server.app.watchdog import Watchdog
-from slotline.server.engine.runner.runner import Runner
+from slotline.server.engine.runner.sampler import Sampler
 from slotline.v1 import inference_pb2 as pb
 
 from tests.e2e.helpers import ENDLESS, Steps
@@ -35,12 +35,12 @@ def test_idle_and_busy_are_never_hung_and_a_slow_step_earns_patience():
 
 
 def test_a_slow_device_stays_healthy(bare_folder, monkeypatch):
-    dog, forward = Watchdog(), Runner.forward
+    dog, forward = Watchdog(), Sampler.forward
     monkeypatch.setattr(lifecycle, "Watchdog", lambda: dog)
     monkeypatch.setattr(watchdog, "_TICK_SECONDS", 0.01)
     monkeypatch.setattr(watchdog, "_LEAST_TICKS", 5)
     dog._patience = PATIENCE * 100
-    monkeypatch.setattr(Runner, "forward", lambda *step: time.sleep(0.2) or forward(*step))
+    monkeypatch.setattr(Sampler, "forward", lambda *step: time.sleep(0.2) or forward(*step))
     with serve(bare_folder, "--device", "cpu", "--kv-slots", 64) as server, Steps(server) as steps:
         steps.hold_at(1)
         answer = server.submit(max_new_tokens=1, **ENDLESS)
@@ -55,9 +55,9 @@ HANGING = """
 import threading
 from slotline.server import cli
 from slotline.server.app import watchdog
-from slotline.server.engine.runner.runner import Runner
+from slotline.server.engine.runner.sampler import Sampler
 
-forward = Runner.forward
+forward = Sampler.forward
 
 def hang(self, step):
     if any(chunk.sequence.request.priority for chunk in step.chunks):
@@ -65,7 +65,7 @@ def hang(self, step):
         threading.Event().wait()
     return forward(self, step)
 
-Runner.forward = hang
+Sampler.forward = hang
 cli.main()
 """
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from slotline.server.engine.cache.cache import Cache
 from slotline.server.engine.cache.pools import PoolSizes
-from slotline.server.engine.request import Score
+from slotline.server.engine.request import Accepted, Score
 from slotline.server.engine.runner.batch import HostBatch, lay_out
 from slotline.server.engine.scheduler.scheduler import Limits, Scheduler
 from slotline.server.engine.scheduler.step import StepResult
@@ -28,9 +28,19 @@ def memory_of(window=0, states=False, **more):
 DENSE = memory_of()
 
 
-def new_scheduler(slots, rows, step_tokens, memory=DENSE, window_slots=0, states=0, prefix_cache=True):
-    cache = Cache(memory, PoolSizes(slots, window_slots, states), step_tokens, prefix_cache)
-    return Scheduler(Limits(rows, step_tokens), cache)
+def new_scheduler(
+    slots,
+    rows,
+    step_tokens,
+    memory=DENSE,
+    window_slots=0,
+    states=0,
+    prefix_cache=True,
+    speculation=None,
+    adapter_slots=0,
+):
+    cache = Cache(memory, PoolSizes(slots, window_slots, states), step_tokens, prefix_cache, adapter_slots)
+    return Scheduler(Limits(rows, step_tokens), cache, speculation)
 
 
 class Fault(Exception):
@@ -53,6 +63,10 @@ class FakeLaunch:
     failed: bool
     done: object
 
+    def wait(self):
+        while not self.done():
+            pass
+
 
 class FakeRunner:
     """`fails()` decides on faults, and `done()` whether the device has caught up. `mid_step()` may act."""
@@ -68,6 +82,7 @@ class FakeRunner:
             {},
             {},
         )  # by (pool, slot), (pool, row, position), row
+        self._adapters = {-1: None}  # by slot
         self._broken = False  # after a fault, all that is launched computes garbage until `recover`
 
     def thread_context(self):
@@ -105,6 +120,8 @@ class FakeRunner:
 
         result = StepResult({})
         for sequence in step.decodes + step.completed:
+            if draft := step.drafts.get(sequence):
+                prefixes[sequence], tokens[sequence] = self._verify(sequence, draft, prefixes, tokens, result)
             result.tokens[sequence] = tokens[sequence]
             self._last_tokens[sequence.row] = max(0, tokens[sequence])
             result.scores[sequence] = score_of(prefixes[sequence])
@@ -117,13 +134,25 @@ class FakeRunner:
         constrained = [(s, prefixes[s]) for s in result.tokens if s.request.constraint]
         return FakeLaunch(result, constrained, self._broken, self._done)
 
+    def _verify(self, sequence, draft, prefixes, tokens, result):
+        prefix, accepted = prefixes[sequence][: -len(draft)], Accepted(len(draft), [], [])
+        result.accepted[sequence], long = accepted, sequence.rope_offset > 0
+        for guess in draft if tokens[sequence] >= 0 else ():
+            if guess != next_token(prefix, long) or guess in sequence.request.stop_ids:
+                break
+            accepted.tokens.append(guess)
+            accepted.scores.extend([score_of(prefix)] * sequence.request.logprobs)
+            prefix = [*prefix, guess]
+        return prefix, next_token(prefix, long) if tokens[sequence] >= 0 else -1
+
     def _compute(self, sequences, batch):
         """Returns each sequence's tokens up to the end of its span, and the one that follows them."""
         for table, row, first, slots in batch.prefixes:
             self._tables |= {(table, row, first + at): slot for at, slot in enumerate(slots.tolist())}
+        self._adapters |= {slot: None if self._broken else words.tolist() for slot, words in batch.loads}
         columns, prefixes, tokens, written = iter(batch.inputs.T.tolist()), {}, {}, set()
         before = dict(self._memory) if batch.states.size else {}
-        spans = []
+        spans, runs = [], batch.states.T.tolist()
         for span, (sequence, count) in enumerate(zip(sequences, batch.spans.counts.tolist(), strict=True)):
             own = [next(columns) for _ in range(count)]
             start, row = own[0][POSITIONS], sequence.row
@@ -131,7 +160,10 @@ class FakeRunner:
             inputs = [self._last_tokens[row] if c[TOKENS] < 0 else c[TOKENS] for c in own]
             prefix = prefixes[sequence] = [*sequence.tokens[:start], *inputs]
             assert len(prefix) == batch.spans.end_keys[span]
-            key = sequence.request.cache_salt, own[0][ROPE_POSITIONS] - start
+            key = sequence.request.cache_salt, own[0][ROPE_POSITIONS] - start, sequence.adapter
+            slot = batch.adapters[span] if len(batch.adapters) else -1
+            if not self._broken:
+                assert self._adapters[slot] == (sequence.adapter and sequence.adapter.words.tolist())
             writes = []
             for column in own:
                 for pool, slot in enumerate(column[SLOTS:]):
@@ -143,12 +175,17 @@ class FakeRunner:
                 seen = range(max(0, start - window + 1), len(prefix))
                 reads += [((WINDOWS, self._tables[WINDOWS, row, at]), at) for at in seen]
             found = []
-            if batch.states.size:
-                read, write = batch.states[:, span].tolist()
-                assert (read < 0) == (start == 0)
-                assert read not in batch.states[1, :span] and read not in batch.states[1, span + 1 :]
-                found = [(before[STATES, read], start - 1)] if start else []
-                writes.append(((STATES, write), len(prefix) - 1))
+            done, last = start, None
+            while batch.states.size and done < len(prefix):
+                length, read, write = runs.pop(0)
+                assert (read < 0) == (done == 0)
+                if last is None:  # No other span writes what it reads.
+                    assert (STATES, read) not in written and read not in [run[2] for run in runs]
+                    found = [(before[STATES, read], start - 1)] if start else []
+                else:
+                    assert read == last
+                done, last = done + length, write
+                writes.append(((STATES, write), done - 1))
             for place, at in writes:
                 assert place not in written
                 written.add(place)
@@ -170,7 +207,11 @@ class FakeRunner:
         if self._fails():
             raise Fault("sampling")
         for sequence, prefix in launch.constrained:  # a mask must follow from every token before it
-            if sequence.row >= 0 and sequence.request.constraint.seen != prefix[sequence.prompt_length :]:
+            guessed = (
+                len(launch.result.accepted[sequence].tokens) if sequence in launch.result.accepted else 0
+            )
+            before = prefix[sequence.prompt_length : len(prefix) - guessed]
+            if sequence.row >= 0 and sequence.request.constraint.seen != before:
                 self.violations.append("a stale mask")
 
     def read(self, launch):

@@ -4,14 +4,18 @@ import logging
 import random
 from collections import Counter, defaultdict
 
+import numpy as np
 import pytest
 from slotline.server.engine.cache import snapshots
 from slotline.server.engine.cache.cache import Cache
 from slotline.server.engine.engine import Engine
 from slotline.server.engine.request import Outcome, Request
-from slotline.server.engine.scheduler import admission, policy
+from slotline.server.engine.scheduler import admission, drafts, policy
+from slotline.server.models.memory import Adapter
 
 from .fake_runner import POISON, FakeRunner, memory_of, new_scheduler, next_token, score_of
+
+ADAPTERS = [Adapter(bytes([n]), np.array([n], np.int32)) for n in range(3)]
 
 
 class Recorder:
@@ -24,6 +28,25 @@ class Recorder:
 
     def advance(self, token):
         self.seen.append(token)
+
+
+class Guesser:
+    """A drafter that knows the model, and is wrong about one token in three."""
+
+    def __init__(self, chance):
+        self.chance, self.needs_results = chance, chance.random() < 0.5
+
+    def offer(self, sequence, most):
+        return self.chance.randint(0, most)
+
+    def draft(self, lengths):
+        return {sequence: self.guess(sequence, length) for sequence, length in lengths.items()}
+
+    def guess(self, sequence, length):
+        tokens = sequence.tokens.tolist()
+        while len(tokens) < sequence.known - 1 + length:
+            tokens.append((next_token(tokens, sequence.rope_offset > 0) + (self.chance.random() < 0.3)) % 5)
+        return tokens[-length:]
 
 
 def nodes_below(node):
@@ -88,6 +111,7 @@ class World:
             self.memory = memory_of(window, states, short_length=chance.choice([0, 0, 18]))
         self.slots = chance.choice([48, 64, 200])
         self.step_tokens = rows + (26 if encoder else chance.choice([0, 5, 40]))
+        drafter = chance.choice([None, Guesser(chance), Guesser(chance), drafts.NgramDrafter()])
         self.scheduler = new_scheduler(
             self.slots,
             rows,
@@ -96,9 +120,12 @@ class World:
             window_slots=self.memory.window * chance.choice([2, 4, 30]),
             states=chance.choice([2, 5, 30]),
             prefix_cache=seed % 7 != 6,
+            adapter_slots=chance.choice([1, 2]),
+            speculation=drafter and drafts.Speculation(drafter, 3, min(9, self.step_tokens)),
         )
         self.priorities = chance.choice([[0], [0, 0, 0, 1, -1], [0, 1, 2, 3]])
         self.max_running = chance.choice([{"a": None}, {"a": None, "b": None}, {"a": None, "b": 1, "c": 2}])
+        self.adapters = [None, *ADAPTERS] if seed % 4 == 3 and not encoder else [None]
         self.poison_rate = chance.choice([0, 0, 0.1])
         fault_rate = chance.choice([0, 0, 0.01])
         self.runner = FakeRunner(
@@ -132,6 +159,7 @@ class World:
                 caller=(caller := chance.choice(list(self.max_running))),
                 max_running=self.max_running[caller],
                 cache_salt=chance.choice(["", "", "", "other"]),
+                adapter=chance.choice(self.adapters),
                 constraint=Recorder() if chance.random() < 0.1 else None,
             )
             self.requests.append(request)
@@ -149,13 +177,18 @@ class World:
     def check_step(self, step):
         sequences = step.decodes + [chunk.sequence for chunk in step.chunks]
         assert not any(sequence.request in self.endings for sequence in sequences)
-        assert len(step.decodes) + sum(end - start for _, start, end in step.chunks) <= self.step_tokens
+        guessed = sum(map(len, step.drafts.values()))
+        assert (
+            len(step.decodes) + guessed + sum(end - start for _, start, end in step.chunks)
+            <= self.step_tokens
+        )
         assert all(end > sequence.encoded for sequence, _, end in step.chunks)
         self.check_order(step)
         check_ownership(self.scheduler)
         for newcomer, _, cached in step.admitted:
             self.seen["hits on snapshots"] += bool(cached and self.scheduler._cache._rolling)
             self.seen["catching up"] += cached < newcomer.matched
+            self.seen["adapters loaded"] += newcomer.loads_adapter
             self.seen["retries"] += not newcomer.trusts_cache
 
     def check_order(self, step):
@@ -172,6 +205,13 @@ class World:
 
     def receive(self, report):
         assert not any(r in self.endings for r in (*report.tokens, *report.prompt_scores, *report.endings))
+        for request, accepted in report.accepted.items():
+            self.tokens[request] += accepted.tokens
+            self.scores[request] += accepted.scores
+            self.seen["drafts accepted"] += bool(accepted.tokens)
+            self.seen["drafts cut with snapshots"] += bool(
+                self.scheduler._cache._rolling and 0 < len(accepted.tokens) < accepted.drafted
+            )
         for request, token in report.tokens.items():
             self.tokens[request].append(token)
         for request, score in report.scores.items():
@@ -247,7 +287,7 @@ def test_every_request_ends_with_its_own_answer_and_every_slot_returns(monkeypat
         cancel_decode(self, request)
 
     monkeypatch.setattr(Cache, "cancel_decode", counting_displacements)
-    for seed in range(210):
+    for seed in range(280):
         print("seed", seed)
         world = World(seed)
         world.run()
@@ -256,4 +296,5 @@ def test_every_request_ends_with_its_own_answer_and_every_slot_returns(monkeypat
         assert (world.load.running, world.load.waiting, world.load.free_slots) == (0, 0, world.slots)
         seen.update(world.seen)
     events = ("preemptions", "cache hits", "hits on snapshots", "catching up", "snapshots evicted", "retries")
-    assert all(seen[event] >= 100 for event in (*Outcome, *events, "passes", "decodes displaced")), seen
+    more = ("adapters loaded", "passes", "decodes displaced", "drafts accepted", "drafts cut with snapshots")
+    assert all(seen[event] >= 100 for event in (*Outcome, *events, *more)), seen

@@ -1,5 +1,6 @@
 """Runs the manual's grpcurl and curl commands."""
 
+import base64
 import json
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from tests import folders
 from tests.interop.programs import run
 from tests.manual import aimed_at, commands, each
+from tests.models import seeing
 from tests.serving import serve
 
 pytestmark = pytest.mark.interop
@@ -33,3 +35,19 @@ def test_grpcurl(server, example):
 def test_curl(server, example):
     answer = json.loads(run("sh", "-c", aimed_at(server, example), env={"no_proxy": "127.0.0.1"}))
     assert answer.keys() & {"choices", "generated_text", "tokens", "prompt"}
+
+
+def test_grpcurl_sends_a_picture():
+    data = seeing.encoded(seeing.noise(0, 40, 24))
+    fields = {"max_new_tokens": 4, "output": {"logprobs": True}}
+
+    def chat(data):
+        return {"messages": [{"role": "user", "parts": [{"image": {"data": data}}, {"text": "a b"}]}]}
+
+    with serve(seeing.seeing("qwen3.5").folder, "--device", "cpu", "--no-prefix-cache") as server:
+        body = json.dumps({"chat": chat(base64.b64encode(data).decode()), **fields})
+        answer = run(
+            "grpcurl", "-plaintext", "-d", body, server.target, "slotline.v1.InferenceService/Generate"
+        )
+        expected = [entry.logprob for entry in server.generate(chat=chat(data), **fields).logprobs]
+    assert [entry["logprob"] for entry in json.loads(answer)["logprobs"]] == pytest.approx(expected, abs=1e-5)

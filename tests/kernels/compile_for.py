@@ -13,6 +13,7 @@ from slotline.server.kernels.interface import (
     DeltaRule,
     Experts,
     Heads,
+    Lora,
     Norm,
     Routing,
     RowState,
@@ -143,9 +144,13 @@ def launch_everything(all_shapes):
     experts = Experts(empty(128, 1536, 2048), empty(128, 2048, 768), "silu")
     for count in (1, 512, 8192) if all_shapes else (1, 2):
         mix_experts(count, experts)
+    lora = Lora(empty(8, 128, 4096), empty(8, 128, 28672), ints(8), ints(8, 8, 2))
+    for count in (64, 1024):
+        gpu.add_lora(empty(count, 4096), empty(count, 28672), lora, ints(9), "silu", gated=True)
     gated_delta(torch.bfloat16)
     gpu.sigmoid_gate(empty(2, 4096), empty(2, 4096))
     attend(Heads(32, 8, 128), Scoring(0.1))
+    attend(Heads(32, 8, 128), Scoring(0.1), count=8)
     attend(Heads(16, 8, 256), Scoring(0.1, softcap=50.0, window=4096))
     attend(Heads(32, 4, 512), Scoring(1.0, sinks=empty(32, dtype=torch.float32)))
     attend_latents(20)
@@ -172,9 +177,12 @@ if __name__ == "__main__":
     with launch.recording() as calls:
         launch_everything("--all-shapes" in sys.argv)
         launch_quantized(card.capability >= 89, "--all-shapes" in sys.argv)
+    asynchronous = 0
     for call in dict.fromkeys(calls):
         compiled = call.compile()
         print(compiled.name, compiled.metadata.shared, flush=True)
         assert compiled.metadata.shared <= card.shared_memory, call
-        if card.capability == 90:
+        if "wgmma" in compiled.asm["ptx"]:
+            asynchronous += 1
             assert not overwritten_operands(compiled.asm["cubin"]), call
+    assert bool(asynchronous) == (card.capability == 90)

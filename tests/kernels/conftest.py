@@ -1,5 +1,6 @@
+import functools
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
@@ -47,6 +48,24 @@ def _convert_as_a_gpu_does(values, source, result, rounding):
     return wide.to(dtypes[result.name]).numpy()
 
 
+def _drop_repeated_work(monkeypatch):
+    """Two thirds of the interpreter's time go to work that changes nothing.
+
+    It patches triton.language again for each call that one kernel function makes to another, and computes
+    checks for overflow that only its debug mode reads.
+    """
+    from triton.runtime import interpreter
+
+    patch_once, builder = functools.cache(interpreter._patch_lang), interpreter.interpreter_builder
+
+    def call(self, *arguments, **options):
+        patch_once(self.fn)
+        return self.rewrite()(*arguments, **options)
+
+    monkeypatch.setattr(interpreter.InterpretedFunction, "__call__", call)
+    monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
+
+
 @pytest.fixture
 def gpu(monkeypatch):
     """The Triton kernels: on the GPU if there is one, else interpreted as on a small sm_90 card."""
@@ -57,6 +76,7 @@ def gpu(monkeypatch):
     if os.environ.get("TRITON_INTERPRET"):
         monkeypatch.setattr(launch, "card", lambda: launch.Card(6, 227 << 10, 90))
         monkeypatch.setattr("triton.runtime.interpreter._convert_float", _convert_as_a_gpu_does)
+        _drop_repeated_work(monkeypatch)
     torch.manual_seed(0)
     return gpu
 

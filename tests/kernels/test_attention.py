@@ -77,6 +77,12 @@ def test_a_small_batch_has_only_splits(gpu, target):
     compare(gpu, target, Heads(6, 2, 64), FEW)
 
 
+@pytest.mark.parametrize("window", [0, 70])
+def test_drafts_share_their_splits(gpu, target, window):
+    scoring = Scoring(0.2, window=window, sinks=torch.arange(6.0, device=target.device))
+    compare(gpu, target, Heads(6, 2, 64), [(1, 40), (5, 193), (7, 450), (6, 6), (2, 33)], scoring)
+
+
 def test_more_parts_than_one_merge_reads(gpu, target):
     compare(gpu, target, Heads(16, 1, 128), [(1, 900)])
 
@@ -138,9 +144,10 @@ def test_more_items_than_programs(gpu, dtype):
     groups=st.lists(
         st.tuples(st.integers(1, 80), st.integers(0, 100_000), st.integers(1, 50_000)), max_size=6
     ),
-    chunks=st.lists(st.integers(1, 300), min_size=1, max_size=30),
+    chunks=st.lists(st.integers(1, 300), min_size=1, max_size=30) | st.lists(st.integers(1, 9), min_size=1),
+    before=st.sampled_from([0, 100, 50_000]),
 )
-def test_work_always_fits_its_buffers(gpu, heads, groups, chunks):
+def test_work_always_fits_its_buffers(gpu, heads, groups, chunks, before):
     from slotline.server.kernels.gpu import attention_work
 
     if not torch.cuda.is_available():
@@ -150,12 +157,14 @@ def test_work_always_fits_its_buffers(gpu, heads, groups, chunks):
         if keys:
             shared.append((len(ends), count, keys))
         ends += [keys + 1 + own * i // count for i in range(count)]
-    counts, ends = np.array([1] * len(ends) + chunks, np.int32), np.array(ends + chunks, np.int32)
+    counts = np.array([1] * len(ends) + chunks, np.int32)
+    ends = np.array(ends + [before + chunk for chunk in chunks], np.int32)
     size = int(counts.sum())
     packed = gpu.pack_spans(
         Spans(np.zeros_like(ends), counts, np.zeros_like(ends), ends, shared), heads, size
     )
     assert len(packed) <= gpu.packed_spans_limit(heads, size)
-    splits = packed[2 : 2 + 8 * packed[0]].reshape(-1, 8)
+    splits = packed[2 : 2 + 9 * packed[0]].reshape(-1, 9)
     assert (splits[:, 2] < splits[:, 3]).all()
-    assert (splits[:, 4] < attention_work.most_parts(heads, min(size, max(len(ends), 16)))).all()
+    last_parts = splits[:, 4] + (splits[:, 8] - 1) * splits[:, 6]
+    assert (last_parts < attention_work.most_parts(heads, size, len(ends))).all()

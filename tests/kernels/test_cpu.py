@@ -37,7 +37,6 @@ def target(request):
     name, dtype = request.param
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(library, "_GCC", [flag.replace("native", name) for flag in library._GCC])
-        patch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: False)
         library.library.cache_clear()
         assert library.library(dtype) is not None
         torch.manual_seed(0)
@@ -57,7 +56,13 @@ def test_norm(target, count, width, centered):
 
 
 @pytest.mark.parametrize("kind", LINEARS)
-@pytest.mark.parametrize(("count", "rows", "depth"), [(1, 64, 72), (7, 150, 330), (16, 97, 2), (31, 33, 200)])
+@pytest.mark.parametrize(
+    ("count", "rows", "depth"),
+    [
+        *((1, 64, 72), (7, 150, 330), (16, 97, 2), (31, 33, 200), (75, 300, 50)),
+        *((1, 64, 32), (16, 97, 96), (23, 150, 64), (32, 33, 32), (37, 64, 160), (91, 300, 64)),  # for AMX
+    ],
+)
 def test_linear(target, kind, count, rows, depth):
     options = LINEARS[kind]
     rows *= 2 if "gated" in options else 1
@@ -87,8 +92,9 @@ def test_rows_that_end_within_a_word(target):
     target.check(cpu.linear(x, cpu.prepare(weight)), exact(x) @ exact(weight).T)
 
 
-def test_a_token_has_the_same_product_in_any_batch(target):
-    x, strips = target.random(23, 200), cpu.prepare(target.random(50, 200))
+@pytest.mark.parametrize("depth", [200, 192])
+def test_a_token_has_the_same_product_in_any_batch(target, depth):
+    x, strips = target.random(83, depth), cpu.prepare(target.random(50, depth))
     assert torch.equal(cpu.linear(x, strips), torch.cat([cpu.linear(one, strips) for one in x.split(1)]))
 
 
@@ -209,8 +215,13 @@ def test_the_reference_kernels_stand_in_and_the_log_says_why(
     assert cause in record.message
 
 
-def test_a_second_start_compiles_nothing(unloaded, monkeypatch, tmp_path):
+@pytest.fixture
+def empty_cache(unloaded, monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(library, "_GCC", [*library._GCC, "-O0"])  # These tests run no kernel.
+
+
+def test_a_second_start_compiles_nothing(empty_cache, tmp_path):
     library.library(torch.float32)
     (built,) = (tmp_path / "slotline").iterdir()
     identity = built.stat().st_ino
@@ -219,8 +230,7 @@ def test_a_second_start_compiles_nothing(unloaded, monkeypatch, tmp_path):
     assert [path.stat().st_ino for path in built.parent.iterdir()] == [identity]
 
 
-def test_a_damaged_library_is_rebuilt(unloaded, monkeypatch, tmp_path):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+def test_a_damaged_library_is_rebuilt(empty_cache):
     built = library._compiled([*library._GCC, "-DBFLOAT16=0"])
     size = built.stat().st_size
     for content in (b"", built.read_bytes()[:6000]):

@@ -17,6 +17,7 @@ ODD, PUBLISHED = (2, 4, 24, 40), (1, 2, 128, 128)  # key heads, value heads, and
 STEPS = {
     "one decode": [(1, 3, 3)],
     "a few tokens": [(1, 0, 0), (2, 1, 4), (9, -1, 2), (1, 1, 5)],
+    "drafts": [(1, 0, 0), (1, 0, 4), (1, 4, 2), (1, 3, 3), (1, 1, 1), (1, 1, 5)],
     "mixed": [(1, 0, 0), (2, 3, 3), (131, 1, 4), (64, -1, 2), (1, -1, 6), (8, 1, 5)],
 }
 
@@ -26,7 +27,7 @@ def define(x, recurrence, history, spans, rule):
     _, heads, key_size, value_size = recurrence.shape
     keys, group = rule.key_heads * key_size, heads // rule.key_heads
     channels, z, b, a = x.split([2 * keys + heads * value_size, heads * value_size, heads, heads], dim=1)
-    before, out, first = (recurrence.clone(), history.clone()), x.new_empty(len(x), heads, value_size), 0
+    before, out, first = (recurrence, history), x.new_empty(len(x), heads, value_size), 0
     for count, read, write in spans:
         for head in range(heads):
             starts = (head // group * key_size, keys + head // group * key_size, 2 * keys + head * value_size)
@@ -105,5 +106,6 @@ def test_the_inverse_does_not_explode_when_all_keys_are_alike(gpu, monkeypatch):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("kernels", [reference, cpu], ids=["reference", "C"])
 @pytest.mark.parametrize("shape", [ODD, PUBLISHED])
-def test_on_a_cpu(kernels, shape, dtype):
-    compare(kernels, Target("cpu", dtype), shape, STEPS["mixed"])
+@pytest.mark.parametrize("step", ["mixed", "drafts"])
+def test_on_a_cpu(kernels, shape, dtype, step):
+    compare(kernels, Target("cpu", dtype), shape, STEPS[step])

@@ -7,7 +7,7 @@ from slotline.server.kernels.grouped import BITS, WHOLE_ROW, Grouped, code_value
 from slotline.server.kernels.interface import Experts, Routing
 from slotline.server.kernels.quantized import Joined
 
-from .conftest import exact
+from .conftest import Target, exact
 from .test_layers import LINEARS, compare_linear
 
 # The coding, the group, the scales' dtype, and what else it has.
@@ -19,6 +19,7 @@ KINDS = {
     "int8": ("int8", WHOLE_ROW, None, "row_scales"),
     "int8-zeros": ("int8", 16, torch.float16, "zeros"),
     "fp8": ("fp8", 128, torch.float32),
+    "mxfp4": ("fp4", 32, torch.bfloat16),
 }
 
 
@@ -92,6 +93,18 @@ def test_a_card_full_of_long_products_has_no_race(gpu, count):
         assert ((gpu.linear(x, matrix) - expected).norm(dim=1) < 0.005 * expected.norm(dim=1)).all()
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("count", [8, 64, 500, 1100])
+def test_experts_of_gpt_oss_shape(gpu, count):
+    """Their rows are no multiple of a tile's depth, and each count has tiles of its own."""
+    target, routing = Target("cuda", torch.bfloat16), Routing(8, 1, renormalize=True)
+    experts = Experts(*(grouped("cuda", "mxfp4", 8, rows, 2880) for rows in (5760, 2880)), "silu")
+    x, picks = target.random(count, 2880), gpu.route(target.random(count, 8), routing)
+    wide = Experts(experts.gate_up.widened(), experts.down.widened(), "silu")
+    expected = reference.mix_experts(x.float(), picks, wide, torch.zeros_like(x).float())
+    target.check(gpu.mix_experts(x, picks, experts, torch.zeros_like(x)), expected)
+
+
 @pytest.mark.parametrize("kind", ["gated-silu", "residual"])
 @pytest.mark.parametrize("count", [1, 5])
 def test_joined_rows(gpu, target, kind, count):
@@ -100,8 +113,11 @@ def test_joined_rows(gpu, target, kind, count):
 
 
 @pytest.mark.parametrize("kind", ["int4-order", "nvfp4", "int8-zeros", "joined"])
-@pytest.mark.parametrize("count", [1, 37])
+@pytest.mark.parametrize("count", [1, 37, 210, 410, 530])  # the last three leave pieces of every size
 def test_experts(gpu, target, kind, count):
+    if target.device == "cpu" and count > 37 and (kind, count, target.dtype.itemsize) != ("nvfp4", 410, 2):
+        pytest.skip("the interpreter is slow: it takes one long case")
+
     def matrix(*shape):
         if kind != "joined":
             return grouped(target.device, kind, 3, *shape)

@@ -58,6 +58,19 @@ def test_linear(gpu, target, kind, count, depth):
     compare_linear(gpu, target, LINEARS[kind], target.random(count, depth), weight, rows)
 
 
+@pytest.mark.parametrize("kind", ["residual", "out"])
+def test_linear_with_a_routers_few_rows(gpu, target, kind):
+    compare_linear(
+        gpu, target, LINEARS[kind], target.random(5, 1040), target.random(10, 1040, scale=0.03), 10
+    )
+
+
+def test_linear_in_short_tiles(gpu, target):
+    rows = 13 * gpu.launch.card().multiprocessors
+    x, weight = target.random(9, 328), target.random(rows, 328, scale=0.05)
+    compare_linear(gpu, target, LINEARS["residual"], x, weight, rows)
+
+
 @pytest.mark.parametrize("count", [2, 32])
 def test_linear_in_one_wave_of_tall_tiles(gpu, target, count):
     from slotline.server.kernels.gpu import launch

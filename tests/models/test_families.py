@@ -82,7 +82,7 @@ def test_every_model_type_has_a_tiny_checkpoint():
     configs = [Checkpoint.open(str(tiny(name).folder)).config for name in NAMES]
     assert {one.model_type for config in configs for one in (config, config.get_text_config())} == set(
         FAMILIES
-    )
+    ) - {"bert", "roberta", "xlm-roberta"}  # e2e/test_pooling.py has the encoders
 
 
 @pytest.mark.parametrize("name", NAMES)

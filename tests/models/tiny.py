@@ -165,6 +165,24 @@ _RECIPES = {
         "qwen3_next",
         _HYBRID | _SHARED_EXPERT | {"mlp_only_layers": [1], "norm_topk_prob": False},
     ),
+    "qwen3-vl": (
+        "qwen3_vl",
+        {
+            "text_config": LLAMA
+            | {
+                "rope_parameters": {
+                    "rope_type": "default",
+                    "rope_theta": 500.0,
+                    "mrope_section": [16, 12, 12],
+                }
+            },
+            "vision_config": _QWEN_VISION | {"depth": 3, "deepstack_visual_indexes": [0, 1]},
+        },
+    ),
+    "smolvlm": (
+        "idefics3",
+        {"text_config": LLAMA | {"model_type": "llama"}, "vision_config": _VISION, "pad_token_id": 0},
+    ),
     "gemma": ("gemma", LLAMA),
     "gemma2": ("gemma2", _GEMMA2 | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 6.0}),
     "gemma3": ("gemma3_text", _GEMMA3),
@@ -224,7 +242,7 @@ _REPACKED = {
 }
 NAMES = list(_RECIPES)
 # A GPU spends its time compiling, and these have no kernel that another lacks.
-CPU_ONLY = ["gemma4", "gemma4-small-multimodal", "deepseek-v3", "deepseek-v3-plain"]
+CPU_ONLY = ["qwen3-vl", "smolvlm", "gemma4", "gemma4-small-multimodal", "deepseek-v3", "deepseek-v3-plain"]
 
 
 @dataclass(frozen=True)

@@ -84,7 +84,7 @@ BAD = [
     (TEXT, {"suffix": "end"}, "suffix", "not supported"),
     (TEXT, {"best_of": 3}, "best_of", "not supported"),
     (TEXT, {"use_beam_search": True}, "use_beam_search", "not supported"),
-    (CHAT, {"messages": [{"role": "user", "content": [IMAGE]}]}, "messages[0].content", "only text"),
+    (CHAT, {"messages": [{"role": "user", "content": [IMAGE]}]}, "messages[0].content", "fetches no URL"),
     (CHAT, {"messages": [{"role": "a", "function_call": {}}]}, "messages[0].function_call", "not supported"),
     (CHAT, {"functions": [{"name": "f"}]}, "functions", "not supported"),
     (CHAT, {"chat_template": "{{ 1 }}"}, "chat_template", "not supported"),
@@ -173,7 +173,7 @@ def test_a_body_in_chunks_or_of_countless_values_is_refused_too(web):
         ([1] * 1_000_001, "values"),
     ):
         assert phrase in web.refusal(TEXT, 413, **GOOD[TEXT], filler=filler)["message"]
-    assert web.post(TEXT, **GOOD[TEXT], filler='\\"{[,' * 1_000_001)  # Text is only text.
+    assert web.post(TEXT, **GOOD[TEXT], filler='\\"{[,' * 1_000_001)  # Text is only text, wherever it is cut.
 
 
 def test_no_value_in_any_field_is_a_server_error(web):
@@ -195,8 +195,8 @@ def test_the_official_client_raises_its_own_errors(web):
     assert (caught.value.code, caught.value.param) == ("model_not_found", "model")
     with pytest.raises(openai.NotFoundError, match=MODEL):
         web.openai.models.retrieve("other")
-    with pytest.raises(openai.NotFoundError, match="no route 'POST /v1/embeddings'"):
-        web.openai.embeddings.create(model=MODEL, input="a")
+    with pytest.raises(openai.NotFoundError, match="no route 'POST /v1/moderations'"):
+        web.openai.moderations.create(model=MODEL, input="a")
     with pytest.raises(openai.BadRequestError, match="top_p"):
         web.openai.chat.completions.create(model=MODEL, messages=HELLO, top_p=2)
     wrong_method = web.http.get(CHAT)

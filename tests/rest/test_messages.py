@@ -141,8 +141,11 @@ SEEN = {"type": "tool_result", "tool_use_id": "a", "content": [IMAGE]}
     ("fields", "start"),
     [
         ({"messages": []}, "messages is empty"),
-        ({"messages": [user([IMAGE])]}, "messages[0].content[0] is a block of 'image' type"),
-        ({"messages": [user([SEEN])]}, "messages[0].content[0].content[0] is a block of 'image' type"),
+        ({"messages": [user([IMAGE])]}, "messages[0].content[0] is an image, and this model cannot see"),
+        (
+            {"messages": [user([SEEN])]},
+            "messages[0].content[0].content[0] is an image, and this model cannot see",
+        ),
         (
             {"messages": [user([SEEN | {"tool_use_id": "a" * 300, "content": ""}])], "system": "a"},
             "messages[0].content[0].tool_use_id has 300 bytes",

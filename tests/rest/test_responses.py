@@ -156,7 +156,7 @@ BAD_CALL = {"type": "function_call", "call_id": "c" * 300, "name": "f"}
         ({"previous_response_id": "resp_1"}, "previous_response_id", "not supported"),
         ({"background": True}, "background", "not supported"),
         ({"input": []}, "input", "empty"),
-        ({"input": [IMAGE]}, "input[0].content", "'input_image'"),
+        ({"input": [IMAGE]}, "input[0].content", "fetches no URL"),
         ({"input": [{"type": "item_reference", "id": "a"}]}, "input[0]", "stores none"),
         ({"input": [{"type": "web_search_call"}]}, "input[0].type", "remove the item"),
         ({"input": [{"type": "reasoning"}, BAD_CALL], "instructions": "a"}, "input[1].call_id", "300 bytes"),

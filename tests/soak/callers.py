@@ -34,7 +34,7 @@ KINDS = {
     "bad": (7, {"INVALID_ARGUMENT", "RESOURCE_EXHAUSTED"}),
     "keyless": (4, {"UNAUTHENTICATED"}),
     "oversized": (3, {"INVALID_ARGUMENT", "RESOURCE_EXHAUSTED"}),
-    "slow": (2, _SERVED | {"CANCELLED"}),
+    "slow": (2, _SERVED | {"CANCELLED", "too late"}),
     **http_callers.KINDS,
 }
 
@@ -179,6 +179,9 @@ class Callers(http_callers.HttpCallers):
         with suppress(asyncio.InvalidStateError, grpc.RpcError):  # The server may have given up.
             await call.write(request)
             await call.done_writing()
+        # If a write crosses the server's refusal, grpc.aio replaces the status with an INTERNAL of its own.
+        if await call.details() == "Internal error from Core":
+            return "too late"
         return self._check(request, [await call])
 
     def _check(self, request, messages):

@@ -1,6 +1,8 @@
 """Starts a server with a small pool, and watches it through rounds of calls from other processes."""
 
 import multiprocessing
+import queue
+import random
 import re
 import subprocess
 import tempfile
@@ -10,12 +12,13 @@ from concurrent.futures import ProcessPoolExecutor, wait
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import grpc
 from slotline.v1 import inference_pb2 as pb
 
 from tests.serving import PATIENCE
-from tests.soak import callers, model
+from tests.soak import callers, model, requests
 from tests.soak.quiet import QuietStream
-from tests.watched import serve_watched
+from tests.watched import AUTHORIZED, serve_watched
 
 _RUNNING, _WAITING = 24, 24
 _FLAGS = ("--kv-slots", 2048, "--step-tokens", 256, "--max-running", _RUNNING, "--max-waiting", _WAITING)
@@ -80,7 +83,8 @@ def soak(rounds, seed, clients, family=None, leak=0, calls=CALLS_PER_ROUND):
                     endings, usage = job.result()
                     findings.endings += endings
                     findings.usage += usage
-            findings.faults = _wrong_endings(findings.endings) + _disturbed(quiet.endings) + _leaks(server)
+            findings.faults = _wrong_endings(findings.endings) + _disturbed(quiet.endings)
+            findings.faults += _unbounded(server, random.Random(f"{seed} {number}")) + _leaks(server)
             memory = server.memory()
             findings.live_mib.append(memory.live_mib)
             findings.resident_mib.append(memory.resident_mib)
@@ -132,6 +136,19 @@ def _disturbed(endings):
     wrong = endings.keys() - {"same", "RESOURCE_EXHAUSTED"}
     faults = [f"{endings[ending]} quiet streams: {ending}" for ending in wrong]
     return faults if endings["same"] or faults else ["No quiet stream was served"]
+
+
+def _unbounded(server, chance):
+    """A flood's short calls may drain as fast as a starved client sends them. These long ones cannot."""
+    generate = server.inference.Generate.future
+    calls = [generate(requests.long(chance), PATIENCE, AUTHORIZED) for _ in range(_FLOOD)]
+    ended = queue.SimpleQueue()
+    for call in calls:
+        call.add_done_callback(ended.put)
+    refused = any(ended.get().code() is grpc.StatusCode.RESOURCE_EXHAUSTED for _ in calls)
+    for call in calls:
+        call.cancel()
+    return [] if refused else [f"None of {_FLOOD} long calls at once was refused"]
 
 
 def _leaks(server):

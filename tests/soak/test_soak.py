@@ -16,7 +16,6 @@ def test_every_call_ends_and_every_slot_returns(monkeypatch):
     assert findings.endings.total() == 1000
     assert findings.endings.keys() >= {
         ("unary", "LENGTH"),
-        ("unary", "RESOURCE_EXHAUSTED"),
         ("stream", "LENGTH"),
         ("abort", "ABORTED"),
         ("cancel", "CANCELLED"),

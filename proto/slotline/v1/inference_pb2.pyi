@@ -114,7 +114,11 @@ class GenerateRequest(_message.Message):
     the server makes one. An id can be used again once its call has ended.
     """
     model: _builtins.str
-    """Empty, or the served name."""
+    """Empty, the served name, or one of ModelInfo.adapters.
+
+    FAILED_PRECONDITION: the adapter's files are incomplete, are for another model, or use what the
+      server does not implement.
+    """
     prompt: _builtins.str
     """Text to continue. No chat template is applied."""
     max_new_tokens: _builtins.int
@@ -331,6 +335,7 @@ class ChatMessage(_message.Message):
     TOOL_CALL_ID_FIELD_NUMBER: _builtins.int
     REASONING_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
+    PARTS_FIELD_NUMBER: _builtins.int
     role: _builtins.str
     """`system`, `user`, `assistant`, `tool`, or another role that the template knows."""
     content: _builtins.str
@@ -350,6 +355,14 @@ class ChatMessage(_message.Message):
         INVALID_ARGUMENT: in another role's message, or if the template would leave them out.
         """
 
+    @_builtins.property
+    def parts(self) -> _containers.RepeatedCompositeFieldContainer[Global___ContentPart]:
+        """Instead of `content`: texts and images, in order. Neighbouring texts are a line each. Only `user`
+        and `tool` messages may have images, and a chat up to 64.
+
+        FAILED_PRECONDITION: an image, for a model without `accepts_images`.
+        """
+
     def __init__(
         self,
         *,
@@ -359,14 +372,67 @@ class ChatMessage(_message.Message):
         tool_call_id: _builtins.str = ...,
         reasoning: _builtins.str = ...,
         name: _builtins.str = ...,
+        parts: _abc.Iterable[Global___ContentPart] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "name", b"name", "reasoning", b"reasoning", "role", b"role", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "name", b"name", "parts", b"parts", "reasoning", b"reasoning", "role", b"role", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ChatMessage: _TypeAlias = ChatMessage  # noqa: Y015
+
+@_typing.final
+class ContentPart(_message.Message):
+    """One piece of a message."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: _builtins.int
+    IMAGE_FIELD_NUMBER: _builtins.int
+    text: _builtins.str
+    """Text, which stays text even if it spells an image's placeholder."""
+    @_builtins.property
+    def image(self) -> Global___Image:
+        """A picture."""
+
+    def __init__(
+        self,
+        *,
+        text: _builtins.str = ...,
+        image: Global___Image | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["image", b"image", "kind", b"kind", "text", b"text"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["image", b"image", "kind", b"kind", "text", b"text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["text", "image"]  # noqa: Y015
+    _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
+
+Global___ContentPart: _TypeAlias = ContentPart  # noqa: Y015
+
+@_typing.final
+class Image(_message.Message):
+    """A picture, which the model sees upright and on white."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DATA_FIELD_NUMBER: _builtins.int
+    data: _builtins.bytes
+    """A PNG, JPEG, WebP or GIF file of up to 50 million pixels. Of an animation, the first frame is used."""
+    def __init__(
+        self,
+        *,
+        data: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Image: _TypeAlias = Image  # noqa: Y015
 
 @_typing.final
 class Tool(_message.Message):
@@ -599,6 +665,8 @@ class OutputOptions(_message.Message):
     TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     KEEP_SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
+    PROMPT_LOGPROBS_START_FIELD_NUMBER: _builtins.int
+    LOGPROB_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     logprobs: _builtins.bool
     """Returns each generated token's logprob."""
     top_logprobs: _builtins.int
@@ -609,6 +677,16 @@ class OutputOptions(_message.Message):
     """Returns the logprob of each prompt token after the first."""
     keep_special_tokens: _builtins.bool
     """Leaves special tokens in `text`."""
+    prompt_logprobs_start: _builtins.int
+    """Prompt logprobs begin at this token, counted from 0. Those before it may come from the prefix
+    cache, so several endings of one long prompt are scored cheaply. It implies `prompt_logprobs`.
+    """
+    @_builtins.property
+    def logprob_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Up to 128 token ids, which are added to each `top` however unlikely they are. Without
+        prompt_logprobs, they imply `logprobs`.
+        """
+
     def __init__(
         self,
         *,
@@ -616,10 +694,12 @@ class OutputOptions(_message.Message):
         top_logprobs: _builtins.int = ...,
         prompt_logprobs: _builtins.bool = ...,
         keep_special_tokens: _builtins.bool = ...,
+        prompt_logprobs_start: _builtins.int = ...,
+        logprob_token_ids: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["keep_special_tokens", b"keep_special_tokens", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "top_logprobs", b"top_logprobs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["keep_special_tokens", b"keep_special_tokens", "logprob_token_ids", b"logprob_token_ids", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "prompt_logprobs_start", b"prompt_logprobs_start", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -732,7 +812,7 @@ class GenerateResponse(_message.Message):
     seed: _builtins.int
     """The seed used. Absent if decoding was greedy. Below 2^53 if the server chose it."""
     model: _builtins.str
-    """The served name."""
+    """The served name, or the adapter's."""
     reasoning: _builtins.str
     """A chat's thought, without its markers. It is not in `text`, though it is in token_ids. Calls,
     stop strings and constraints apply to the answer alone. In a stream, any message may have some.
@@ -747,7 +827,7 @@ class GenerateResponse(_message.Message):
 
     @_builtins.property
     def prompt_logprobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___TokenLogprob]:
-        """If asked for: one per prompt token after the first."""
+        """If asked for: one per prompt token after the first, or from prompt_logprobs_start on."""
 
     @_builtins.property
     def tool_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolCall]:
@@ -841,6 +921,8 @@ class Usage(_message.Message):
     GENERATED_TOKENS_FIELD_NUMBER: _builtins.int
     PREEMPTIONS_FIELD_NUMBER: _builtins.int
     REASONING_TOKENS_FIELD_NUMBER: _builtins.int
+    DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
+    ACCEPTED_DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
     prompt_tokens: _builtins.int
     """After the template and any cut."""
     cached_prompt_tokens: _builtins.int
@@ -851,6 +933,10 @@ class Usage(_message.Message):
     """How often the request gave up its slots and was recomputed."""
     reasoning_tokens: _builtins.int
     """Those generated tokens that were the thought, with its markers."""
+    draft_tokens: _builtins.int
+    """With --speculate: the tokens that the server guessed. Guessing changes no answer."""
+    accepted_draft_tokens: _builtins.int
+    """Those guesses that proved right, each of which saved a step. They are part of generated_tokens."""
     def __init__(
         self,
         *,
@@ -859,10 +945,12 @@ class Usage(_message.Message):
         generated_tokens: _builtins.int = ...,
         preemptions: _builtins.int = ...,
         reasoning_tokens: _builtins.int = ...,
+        draft_tokens: _builtins.int = ...,
+        accepted_draft_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_prompt_tokens", b"cached_prompt_tokens", "generated_tokens", b"generated_tokens", "preemptions", b"preemptions", "prompt_tokens", b"prompt_tokens", "reasoning_tokens", b"reasoning_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_draft_tokens", b"accepted_draft_tokens", "cached_prompt_tokens", b"cached_prompt_tokens", "draft_tokens", b"draft_tokens", "generated_tokens", b"generated_tokens", "preemptions", b"preemptions", "prompt_tokens", b"prompt_tokens", "reasoning_tokens", b"reasoning_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1116,6 +1204,9 @@ class ModelInfo(_message.Message):
     CONTEXT_LENGTH_FIELD_NUMBER: _builtins.int
     VOCAB_SIZE_FIELD_NUMBER: _builtins.int
     HAS_CHAT_TEMPLATE_FIELD_NUMBER: _builtins.int
+    ADAPTERS_FIELD_NUMBER: _builtins.int
+    ACCEPTS_IMAGES_FIELD_NUMBER: _builtins.int
+    TASKS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """What GenerateRequest.model must be, if it is set."""
     architecture: _builtins.str
@@ -1130,6 +1221,16 @@ class ModelInfo(_message.Message):
     """Token ids are below this."""
     has_chat_template: _builtins.bool
     """Whether `chat` input works."""
+    accepts_images: _builtins.bool
+    """Whether a chat's messages may have images."""
+    @_builtins.property
+    def adapters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names of the adapters in --lora-dir, which `model` may also be."""
+
+    @_builtins.property
+    def tasks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What it serves: `generate`, `embed` or `rerank`."""
+
     def __init__(
         self,
         *,
@@ -1140,10 +1241,13 @@ class ModelInfo(_message.Message):
         context_length: _builtins.int = ...,
         vocab_size: _builtins.int = ...,
         has_chat_template: _builtins.bool = ...,
+        adapters: _abc.Iterable[_builtins.str] | None = ...,
+        accepts_images: _builtins.bool = ...,
+        tasks: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "context_length", b"context_length", "device", b"device", "dtype", b"dtype", "has_chat_template", b"has_chat_template", "name", b"name", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepts_images", b"accepts_images", "adapters", b"adapters", "architecture", b"architecture", "context_length", b"context_length", "device", b"device", "dtype", b"dtype", "has_chat_template", b"has_chat_template", "name", b"name", "tasks", b"tasks", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -91,8 +91,8 @@ class InferenceServiceServicer:
         context length; a constraint that does not compile; tools that the template cannot take.
         NOT_FOUND: `model` is not served here.
         ALREADY_EXISTS: this caller's `request_id` is live. The first request is unharmed.
-        FAILED_PRECONDITION: `chat` without a chat template, or text or a constraint without a
-        tokenizer.
+        FAILED_PRECONDITION: `chat` without a chat template, text or a constraint without a
+        tokenizer, or a model that does not generate.
         RESOURCE_EXHAUSTED: the queue is full; `grpc-retry-pushback-ms` says when to retry. A queued
         request also gets this if a higher priority, or a caller with less of the queue, takes its place.
         ABORTED: the answer, or a tool call, fails a part of its schema that no grammar can express.

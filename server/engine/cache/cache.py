@@ -10,7 +10,9 @@ from collections.abc import Collection
 from typing import TypeVar
 
 from ...models.memory import Memory
+from .adapter_slots import AdapterSlots
 from .allocation import Allocation
+from .pictures import PictureChunks
 from .pools import Counts, PoolSizes, RollingPool, SlotPool, StatePool, WindowPool, peak
 from .prefix_tree import Namespace, PrefixTree
 from .snapshots import Snapshots
@@ -19,15 +21,24 @@ A = TypeVar("A", bound=Allocation)
 
 
 class Cache:
-    def __init__(self, memory: Memory, sizes: PoolSizes, step_tokens: int, prefix_cache: bool = True) -> None:
+    def __init__(
+        self,
+        memory: Memory,
+        sizes: PoolSizes,
+        step_tokens: int,
+        prefix_cache: bool = True,
+        adapter_slots: int = 0,
+    ) -> None:
         self.memory = memory
         self.total_slots = sizes.slots
-        self._reuses = prefix_cache and memory.start_token is None
+        self._reuses = prefix_cache and memory.start_token is None and not memory.bidirectional
         self._pool = SlotPool(sizes.slots)
         self._windows = WindowPool(sizes.window_slots, memory.window, step_tokens) if memory.window else None
         states = StatePool(sizes.states) if memory.has_states else None
         self._rolling: list[RollingPool] = [pool for pool in (self._windows, states) if pool is not None]
         self._snapshots = Snapshots(self._rolling, step_tokens)
+        self._adapters = AdapterSlots(adapter_slots)
+        self._pictures = PictureChunks(step_tokens, memory.whole_pictures)
         self._tree = PrefixTree(unpin=self._snapshots.drop)
 
     @property
@@ -53,13 +64,16 @@ class Cache:
         for pool in self._rolling:
             pool.trim(running, pool.keep)
         self._snapshots.begin_step()
+        self._adapters.begin_step()
+        self._pictures.begin_step()
         short = self.memory.short_length
         return [r for r in running if r.known > short and not r.rope_offset] if short else []
 
     def can_continue(self, decodes: list[A], prefills: list[A]) -> bool:
         owed = len(decodes) + sum(request.known - len(request.slots) for request in prefills)
+        chunk = max(map(self._pictures.least_chunk, prefills), default=0)
         return owed <= self.free_slots and all(
-            pool.owed(decodes + prefills) <= pool.room for pool in self._rolling
+            pool.owed(decodes + prefills, chunk) <= pool.room for pool in self._rolling
         )
 
     def can_finish(
@@ -71,8 +85,10 @@ class Cache:
         )
 
     def least_chunk(self, request: Allocation) -> int:
-        """The fewest tokens with which it can start."""
-        return request.encoded + 1
+        """The fewest tokens with which it is sure to make headway."""
+        if self.memory.bidirectional:
+            return request.known
+        return max(request.encoded + 1, self._pictures.least_chunk(request))
 
     # A request's life: match, start, reserve for each step, release.
 
@@ -84,8 +100,13 @@ class Cache:
         if request.trusts_cache:
             request.node = self._tree.descend(request.node, _namespace(request), request.tokens, end)
         request.computed = request.matched = request.node.depth
-        return not self._rolling or (
-            self._snapshots.resume(request) and all(pool.affordable(request, 1)[0] for pool in self._rolling)
+        request.awaits, least = None, self.least_chunk(request)
+        return self._adapters.has_room(request) and (
+            not self._rolling
+            or (
+                self._snapshots.resume(request)
+                and all(pool.affordable(request, least)[0] == least for pool in self._rolling)
+            )
         )
 
     def unmatch(self, request: Allocation) -> None:
@@ -97,6 +118,7 @@ class Cache:
 
     def start(self, request: Allocation) -> None:
         request.slots = request.node.path_slots()
+        self._adapters.hold(request)
         if self._rolling and self._reuses:
             self._snapshots.choose_stops(request)
             if request.stops and request.stops[0] <= request.matched:
@@ -116,8 +138,26 @@ class Cache:
         self._pool.give(array("i", [request.slots.pop()]))
         request.computed -= 1
         if self._windows is not None:
-            self._windows.unshare(array("i", [request.window.pop()]))
-            self._windows.room += 1
+            self._windows.take_back(request, 1)
+
+    def reserve_draft(self, request: Allocation, tokens: int) -> int:
+        """For up to so many tokens after its decode. Each takes a slot of every kind, a state too."""
+        tokens = min(tokens, self.free_slots, *(pool.room for pool in self._rolling))
+        if self.memory.short_length and not request.rope_offset:
+            tokens = min(tokens, self.memory.short_length - request.computed)
+        if tokens:
+            request.slots.extend(self._take(tokens))
+            request.computed += tokens
+            for pool in self._rolling:
+                pool.held_by(request).extend(self._take_from(pool, tokens))
+        return tokens
+
+    def drop_draft(self, request: Allocation, rejected: int) -> None:
+        request.computed -= rejected
+        self._pool.give(request.slots[request.computed :])
+        del request.slots[request.computed :]
+        for pool in self._rolling:
+            pool.take_back(request, rejected)
 
     def reserve(self, request: Allocation, tokens: int) -> int:
         """For up to so many of its known tokens. Returns how many: a snapshot or a full pool ends a chunk."""
@@ -125,7 +165,7 @@ class Cache:
         tokens = min(tokens, (request.stops[0] if request.stops else request.known) - start)
         for pool in self._rolling:
             tokens, _ = pool.affordable(request, tokens)
-        if tokens:
+        if tokens := self._pictures.take(request, tokens):
             for pool in self._rolling:
                 pool.held_by(request).extend(self._take_from(pool, pool.affordable(request, tokens)[1]))
             request.computed += tokens
@@ -146,6 +186,7 @@ class Cache:
             if resumable and self._rolling and gain >= self._snapshots.least_gain:
                 self._snapshots.leave(request.node, request)
         self._pool.give(request.slots[request.node.depth :])
+        self._adapters.release(request)
         self.unmatch(request)
         if request.spoiled and (path := list(request.node.path())):
             self._pool.give(self._tree.prune(path[-1]))
@@ -161,7 +202,8 @@ class Cache:
         return request.matched > 0
 
     def clear(self) -> None:
-        """Forgets every cached prefix. Nothing may be running."""
+        """Forgets every cached prefix and adapter. Nothing may be running."""
+        self._adapters.clear()
         self._pool.give(self._tree.evict(self._tree.unlocked_slots))
 
     def _publish(self, request: Allocation, start: int) -> None:
@@ -192,4 +234,4 @@ class Cache:
 
 def _namespace(request: Allocation) -> Namespace:
     """With the tokens, this is all that decides the cached values, and who may see them."""
-    return request.salt, request.rope_offset
+    return request.salt, request.rope_offset, request.adapter and request.adapter.digest

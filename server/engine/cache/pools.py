@@ -67,8 +67,8 @@ class RollingPool:
         """How many of so many tokens there is room to compute, and the new slots that they take."""
         raise NotImplementedError
 
-    def owed(self, requests: Collection[Allocation]) -> int:
-        """The further slots that let each of them compute all of its known tokens, if only one at a time."""
+    def owed(self, requests: Collection[Allocation], chunk: int) -> int:
+        """The further slots that let each compute its known tokens: one at a time, or in chunks this long."""
         raise NotImplementedError
 
     def peak(self, lengths: Counts, remaining: Counts, headroom: float) -> int:
@@ -98,6 +98,14 @@ class RollingPool:
         self.held_by(request).extend(slots)
         self.room -= len(slots)
 
+    def take_back(self, request: Allocation, count: int) -> None:
+        """Its newest slots."""
+        if count:
+            held = self.held_by(request)
+            self.unshare(held[-count:])
+            del held[-count:]
+            self.room += count
+
     def trim(self, requests: Collection[Allocation], keep: int) -> None:
         behind = array("i")
         for held in map(self.held_by, requests):
@@ -122,8 +130,8 @@ class WindowPool(RollingPool):
         tokens = max(0, min(tokens, self.room))
         return tokens, tokens
 
-    def owed(self, requests: Collection[Allocation]) -> int:
-        return sum(min(self._window, request.known) - len(request.window) for request in requests)
+    def owed(self, requests: Collection[Allocation], chunk: int) -> int:
+        return chunk + sum(min(self._window, request.known) - len(request.window) for request in requests)
 
     def peak(self, lengths: Counts, remaining: Counts, headroom: float) -> int:
         guessed = int(np.minimum(lengths + remaining, self._window).sum())
@@ -145,7 +153,7 @@ class StatePool(RollingPool):
             return tokens, 0
         return (tokens, 1) if self.room > 0 else (0, 0)
 
-    def owed(self, requests: Collection[Allocation]) -> int:
+    def owed(self, requests: Collection[Allocation], chunk: int) -> int:
         return 0
 
     def peak(self, lengths: Counts, remaining: Counts, headroom: float) -> int:

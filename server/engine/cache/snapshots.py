@@ -10,6 +10,7 @@ from array import array
 from collections import OrderedDict
 
 from .allocation import Allocation
+from .pictures import after_picture
 from .pools import RollingPool
 from .prefix_tree import Node
 
@@ -50,7 +51,7 @@ class Snapshots:
     def choose_stops(self, request: Allocation) -> None:
         """Where its prompt branches from the tree, and just before that prompt ends."""
         end, last = request.prompt_length - _BEFORE_PROMPT_END, request.snapshot_depth
-        for depth in (min(request.matched, end), end):
+        for depth in (after_picture(request, at) for at in (min(request.matched, end), end)):
             if depth - last >= self.least_gain:
                 request.stops.append(last := depth)
 

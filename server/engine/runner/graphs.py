@@ -31,7 +31,7 @@ class Direct:
     def load(self, words: Ints, size: int) -> None:
         self._words, self._size = torch.from_numpy(words), size
 
-    def run(self) -> None:
+    def run(self, replay: bool = True) -> None:
         self._function(self._words, self._size)
 
 
@@ -53,8 +53,8 @@ class Graphs:
         self._upload.send(words)
         self._size = size
 
-    def run(self) -> None:
-        if self.replays:
+    def run(self, replay: bool = True) -> None:
+        if self.replays and replay:
             self._graphs[self._size].replay()
         else:
             self._function(self._upload.words, self._size)

@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+import torch
 from torch import Tensor
 
-from ..request import Score
-from .transfer import download
+from ..request import Request, Score
+from .transfer import download, upload
 
 PIECE = 256  # positions whose float32 logprobs exist at once
 
@@ -17,27 +19,35 @@ def working_bytes(vocab_size: int) -> int:
 
 @dataclass(frozen=True)
 class PendingScores:
-    logprobs: Tensor  # [n]
-    top_ids: Tensor  # [n, top]
-    top_logprobs: Tensor  # [n, top]
+    """For n positions. The ids are each one's own token, its likeliest, then those that its request names."""
+
+    requests: list[Request]
+    ids: Tensor  # [n, 1 + top + named]
+    logprobs: Tensor
+    top: int
 
 
-def score(logits: Tensor, targets: Tensor, top: int) -> PendingScores:
+def score(logits: Tensor, targets: Tensor, requests: list[Request]) -> PendingScores:
     """logits is [n, V] and targets is [n]. A target of -1 belongs to a request that is about to fail."""
     logprobs = logits.float().log_softmax(-1)
-    chosen = logprobs.gather(1, targets.clamp(min=0).long()[:, None])[:, 0]
-    best = logprobs.topk(min(top, logprobs.shape[1]))
-    return PendingScores(download(chosen), download(best.indices), download(best.values))
+    top = min(max(request.top_logprobs for request in requests), logprobs.shape[1])
+    columns = [targets.clamp(min=0).long()[:, None], logprobs.topk(top).indices]
+    if most := max(len(request.logprob_token_ids) for request in requests):
+        named = [(*request.logprob_token_ids, *[0] * most)[:most] for request in requests]
+        columns.append(upload(np.array(named), logits.device))
+    ids = torch.cat(columns, dim=1)
+    return PendingScores(requests, download(ids), download(logprobs.gather(1, ids)), top)
 
 
-def read(pieces: list[PendingScores], tops: list[int]) -> list[Score]:
-    """`tops` says how many of the likeliest tokens each position keeps."""
-    positions = [
-        position
-        for p in pieces
-        for position in zip(p.logprobs.tolist(), p.top_ids.tolist(), p.top_logprobs.tolist(), strict=True)
-    ]
-    return [
-        Score(logprob, list(zip(ids[:top], values[:top], strict=True)))
-        for (logprob, ids, values), top in zip(positions, tops, strict=True)
-    ]
+def read(pieces: list[PendingScores]) -> list[Score]:
+    scores = []
+    for piece in pieces:
+        for request, ids, values in zip(
+            piece.requests, piece.ids.tolist(), piece.logprobs.tolist(), strict=True
+        ):
+            pairs = list(zip(ids[1:], values[1:], strict=True))
+            top = pairs[: min(request.top_logprobs, piece.top)]
+            if named := pairs[piece.top :][: len(request.logprob_token_ids)]:
+                top = sorted(dict(top + named).items(), key=lambda pair: -pair[1])
+            scores.append(Score(values[0], top))
+    return scores

@@ -4,6 +4,7 @@ from typing import NoReturn
 
 import torch
 
+from ...checkpoints.adapters import AdapterBank
 from ...kernels.interface import Kernels
 from ...models.interface import Model
 from ...parallel.group import Ranks
@@ -21,12 +22,14 @@ class ParallelWorker(Worker):
         rows: Rows,
         step_tokens: int,
         kv_dtype: torch.dtype,
+        adapters: AdapterBank | None,
         ranks: Ranks,
     ) -> None:
-        super().__init__(model, kernels, rows, step_tokens, kv_dtype)
+        super().__init__(model, kernels, rows, step_tokens, kv_dtype, adapters)
         self._ranks = ranks
-        if isinstance(self._decoder, Graphs):
-            self._decoder.replays = ranks.capturable
+        for program in self.programs:
+            if isinstance(program, Graphs):
+                program.replays = ranks.capturable
 
     def load(self, batch: HostBatch) -> None:
         self._ranks.send(batch.pack())

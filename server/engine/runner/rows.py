@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ...kernels.interface import GENERATED, IN_PROMPT, IS_STOP, SAMPLING_PARAMS, Ints, RowState
-from ..request import Constraint, Request
+from ..request import Request
 from ..scheduler.step import Sequence
 from .batch import Prefix
 from .transfer import upload
@@ -22,18 +22,23 @@ _CELLS_PER_UPLOAD = 1 << 20
 
 
 class Rows:
-    def __init__(self, tables: int, rows: int, context: int, vocab_size: int, device: torch.device) -> None:
+    def __init__(
+        self, tables: int, rows: int, context: int, vocab_size: int, device: torch.device, spare: int = 0
+    ) -> None:
+        """The spare rows follow the others. They belong to no request, and are only for sampling."""
+
         def empty(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
             return torch.empty(shape, dtype=dtype, device=device)
 
         self.state = RowState(
             tables=empty(tables, rows, context),
-            last_tokens=empty(rows).zero_(),
-            history=empty(rows, vocab_size),
-            bias=empty(rows, vocab_size, dtype=torch.float32),
-            masks=empty(rows, -(-vocab_size // 32)),
+            last_tokens=empty(rows + spare).zero_(),
+            history=empty(rows + spare, vocab_size),
+            bias=empty(rows + spare, vocab_size, dtype=torch.float32),
+            masks=empty(rows + spare, -(-vocab_size // 32)),
         )
         self.count = rows
+        self.spare = spare
         self.device = device
         self._vocab_size = vocab_size
         self._params = np.zeros(rows, SAMPLING_PARAMS)
@@ -50,7 +55,7 @@ class Rows:
         for sequence in sequences:
             self._params[sequence.row] = self._settings(sequence)
             self._stops_from[sequence.row] = sequence.prompt_length - 1 + sequence.request.min_new_tokens
-        if penalized := [sequence for sequence in sequences if _is_penalized(sequence.request)]:
+        if penalized := [sequence for sequence in sequences if is_penalized(sequence.request)]:
             rows = upload(np.array([sequence.row for sequence in penalized]), self.device)
             self.state.history.index_fill_(0, rows, 0)
             self.state.bias.index_fill_(0, rows, 0)
@@ -64,16 +69,32 @@ class Rows:
         params["hide_stops"] = positions < self._stops_from[rows]
         return params
 
-    def set_masks(self, constraints: dict[int, Constraint]) -> None:
-        masks = np.frombuffer(bytearray().join(c.mask for c in constraints.values()), np.int32)
-        rows = upload(np.array(list(constraints)), self.device)
-        self.state.masks.index_copy_(0, rows, upload(masks.reshape(len(constraints), -1), self.device))
+    def set_masks(self, masks: dict[int, bytes]) -> None:
+        words = np.frombuffer(bytearray().join(masks.values()), np.int32).reshape(len(masks), -1)
+        self.state.masks.index_copy_(
+            0, upload(np.array(list(masks)), self.device), upload(words, self.device)
+        )
+
+    def copy_penalties(self, sources: dict[int, int]) -> None:
+        """Gives each of these rows the history and the bias of another."""
+        rows, others = upload(np.array(list(sources.items())), self.device).unbind(1)
+        for table in (self.state.history, self.state.bias):
+            table.index_copy_(0, rows, table.index_select(0, others))
+
+    def count_generated(self, tokens: list[tuple[int, int]]) -> None:
+        """Adds (row, token) pairs to the history, as sampling does."""
+        cells = upload(np.array([row * self._vocab_size + token for row, token in tokens]), self.device)
+        self.state.history.view(-1).index_add_(0, cells, torch.full_like(cells, GENERATED, dtype=torch.int32))
+
+    def set_last_tokens(self, tokens: dict[int, int]) -> None:
+        rows, ids = upload(np.array(list(tokens.items())), self.device).unbind(1)
+        self.state.last_tokens.index_copy_(0, rows, ids.int())
 
     def _settings(self, sequence: Sequence) -> tuple[float, ...]:
         request, sampling = sequence.request, sequence.request.sampling
         fields = {
             "row": sequence.row,
-            "penalized": _is_penalized(request),
+            "penalized": is_penalized(request),
             "masked": request.constraint is not None,
             "seed_low": sampling.seed & 0xFFFFFFFF,
             "seed_high": sampling.seed >> 32,
@@ -88,7 +109,7 @@ class Rows:
         return tuple(fields.get(name, 0) for name in SAMPLING_PARAMS.names or ())
 
 
-def _is_penalized(request: Request) -> bool:
+def is_penalized(request: Request) -> bool:
     sampling = request.sampling
     penalized = sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
     return bool(penalized or sampling.logit_bias or request.min_new_tokens)
@@ -96,6 +117,7 @@ def _is_penalized(request: Request) -> bool:
 
 def _history(sequence: Sequence) -> Cells:
     prompt = np.unique(sequence.tokens[sequence.encoded : sequence.prompt_length])
+    prompt = prompt[prompt >= 0]  # without pictures
     stops = np.array(list(sequence.request.stop_ids), np.int32)
     output = np.array(sequence.tokens[sequence.prompt_length :])  # not empty after a preemption
     ids, which = np.unique(np.concatenate((prompt, stops, output)), return_inverse=True)

@@ -26,7 +26,9 @@ def default_rows(model: Model, device: torch.device, free_before: int, free_afte
     return next((count for count in counts if count * row_bytes <= _MOST_FOR_ROWS * free_after), 256)
 
 
-def size_pools(worker: Worker, options: EngineOptions, free: int, working_bytes: int) -> PoolSizes:
+def size_pools(
+    worker: Worker, options: EngineOptions, free: int, working_bytes: int, least_chunk: int = 0
+) -> PoolSizes:
     device, unit, memory = worker.device, worker.slot_bytes, worker.model.memory
     _, rows, context = worker.rows.state.tables.shape
     spare = max(0, free - working_bytes)
@@ -44,7 +46,7 @@ def size_pools(worker: Worker, options: EngineOptions, free: int, working_bytes:
             allowed = max(budget - chosen, min(allowed, spare - chosen))
         share = min(1, allowed / wanted)
         # At least what one request needs to make headway.
-        window_slots = max(int(share * window_slots), 2 * memory.window)
+        window_slots = max(int(share * window_slots), 2 * memory.window + least_chunk * bool(memory.window))
         states = max(int(share * states), 2 * memory.has_states)
     taken = window_slots * unit.window_slots + states * unit.states
 
@@ -63,7 +65,8 @@ def size_pools(worker: Worker, options: EngineOptions, free: int, working_bytes:
             f"{(working_bytes + taken) / _GIB:.1f} GiB, which leaves no room for KV slots. Free some memory, "
             "use a smaller model, or lower --step-tokens and --max-running."
         )
-    return PoolSizes(min(slots, rows * context), window_slots, states)
+    useful = 4 * len(worker.hidden) if memory.bidirectional else rows * context  # Those are held for a step.
+    return PoolSizes(min(slots, useful), window_slots, states)
 
 
 def describe(sizes: PoolSizes, slot_bytes: PoolSizes) -> str:

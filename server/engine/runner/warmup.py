@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import torch
 
@@ -15,8 +16,8 @@ from .worker import Worker
 _BYTES_PER_GRAPH = 4 << 20  # the driver's own copy of a graph of some hundred kernels
 
 
-def compile_kernels(worker: Worker, rehearse: Callable[[], None]) -> int:
-    """Compiles the kernels of the graphs and of `rehearse`. Returns the bytes that the graphs will need."""
+def compile_kernels(worker: Worker, rehearse: Callable[[], None], copies: int) -> int:
+    """For the graphs and `rehearse`. Returns the graphs' bytes, with so many copies of the temporaries."""
     from ...kernels.gpu import launch
 
     with _capture_stream():
@@ -34,7 +35,15 @@ def compile_kernels(worker: Worker, rehearse: Callable[[], None]) -> int:
     for graphs in _graphs(worker):
         graphs.forget()
     launch.compile_all(calls)
-    return temporaries + _BYTES_PER_GRAPH * sum(len(graphs.sizes) for graphs in _graphs(worker))
+    return copies * temporaries + _BYTES_PER_GRAPH * sum(len(graphs.sizes) for graphs in _graphs(worker))
+
+
+def encoder_bytes(encode: Callable[[], torch.Tensor], step_tokens: int) -> int:
+    """What encoding the largest picture takes, and a whole step's features: as made, joined and kept."""
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    before, features = torch.cuda.memory_reserved(), encode()
+    return torch.cuda.max_memory_reserved() - before + 3 * step_tokens * features[:, 0].nbytes
 
 
 def capture_graphs(worker: Worker) -> None:
@@ -66,9 +75,10 @@ def _side_stream() -> torch.cuda.Stream:
     return torch.cuda.Stream()
 
 
-def run_worst_case(runner: Runner, scheduler: Scheduler, info: EngineInfo) -> bool:
+def run_worst_case(runner: Runner[Any], scheduler: Scheduler, info: EngineInfo) -> bool:
     """Fills every row and a whole step, with penalties, truncation and logprobs. False if a request fails."""
     sampling = Sampling(temperature=1, top_p=0.9, top_k=50, repetition_penalty=1.1, logit_bias={0: 1})
+    generates = info.task == "generate"
     longest = max(1, min(info.max_prompt_tokens, info.step_tokens - info.max_running + 1))
     for row, length in enumerate([longest] + [1] * (info.max_running - 1)):
         scheduler.submit(
@@ -76,9 +86,10 @@ def run_worst_case(runner: Runner, scheduler: Scheduler, info: EngineInfo) -> bo
                 [0] * length,
                 1,
                 sampling,
-                logprobs=True,
-                prompt_logprobs=not info.encoder_decoder,
+                logprobs=generates,
+                prompt_logprobs=generates and not info.encoder_decoder,
                 top_logprobs=20,
+                logprob_token_ids=(0,),
                 cache_salt=str(row),
             )
         )
@@ -86,6 +97,5 @@ def run_worst_case(runner: Runner, scheduler: Scheduler, info: EngineInfo) -> bo
         launch = runner.forward(step)
         runner.sample(launch)
         torch.cuda.synchronize()
-        launch.scored, launch.prompt_scores = [], []  # nobody wants them, and they are slow to unpack
         scheduler.commit(runner.read(launch))
     return all(ending.outcome is Outcome.LENGTH for ending in scheduler.take_report().endings.values())

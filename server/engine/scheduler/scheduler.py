@@ -7,6 +7,7 @@ from itertools import count
 from ..cache.cache import Cache
 from ..request import Ending, Load, Outcome, Report, Request
 from .admission import Forecast, Headroom, OutputLengths
+from .drafts import Speculation, accept_drafts
 from .policy import Policy
 from .step import Chunk, Sequence, Step, StepResult, advance_constraints
 
@@ -21,9 +22,10 @@ class Limits:
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, cache: Cache) -> None:
+    def __init__(self, limits: Limits, cache: Cache, speculation: Speculation | None = None) -> None:
         self._limits = limits
         self._cache = cache
+        self._speculation = speculation
         self._lengths = OutputLengths()
         self._headroom = Headroom(cache.total_slots)
         self._free_rows = list(reversed(range(limits.rows)))
@@ -84,6 +86,8 @@ class Scheduler:
             if sequence.row >= 0 or self._admit(step, sequence, size - prefilled):
                 prefilled += self._add_chunk(step, sequence, size - prefilled - len(step.decodes))
         self._headroom.update(computed=len(step.decodes) + prefilled)
+        if self._speculation is not None:
+            self._speculation.plan(step, self._cache)
         return step if step.decodes or step.chunks else None
 
     def commit(self, result: StepResult) -> None:
@@ -92,6 +96,8 @@ class Scheduler:
         for sequence, scores in result.prompt_scores.items():
             if live.get(sequence.request) is sequence:
                 report.prompt_scores.setdefault(sequence.request, []).extend(scores)
+        report.vectors |= {s.request: v for s, v in result.vectors.items() if live.get(s.request) is s}
+        accept_drafts(result, live, self._cache, report)
         for sequence, token in result.tokens.items():
             request = sequence.request
             if live.get(request) is not sequence:
@@ -112,7 +118,7 @@ class Scheduler:
                 self._end(sequence, Outcome.LENGTH)
             elif request.constraint is not None:
                 constrained.append(sequence)
-        for sequence, error in advance_constraints(constrained).items():
+        for sequence, error in advance_constraints(constrained, result).items():
             self._end(sequence, Outcome.FAILED, error)
 
     def fail(self, steps: Iterable[Step], error: str) -> None:
@@ -134,7 +140,7 @@ class Scheduler:
         if not prefills and not self._policy.waiting:
             return decodes
         backlog = self._policy.backlog(prefills) // (4 if decodes else 1)
-        least = max(map(self._cache.least_chunk, self._policy.heads()), default=0)
+        least = max(map(self._cache.least_chunk, self._policy.heads() + prefills), default=0)
         wanted = max(_SHORT_STEP, decodes + max(decodes, backlog, least))
         return min(self._limits.step_tokens, wanted + -wanted % _TILE)
 

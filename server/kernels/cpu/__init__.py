@@ -4,9 +4,12 @@ A small model's step is a few hundred tiny operations, and through torch their o
 """
 
 from ..reference import (
+    add_lora,
     feed,
+    pack_adapters,
     pack_spans,
     pack_states,
+    packed_adapters_limit,
     packed_spans_limit,
     packed_states_limit,
     plan_states,
@@ -22,6 +25,7 @@ from .gemm import linear, mix_experts, prepare
 from .layers import norm, rotate_and_store
 
 __all__ = [
+    "add_lora",
     "attend",
     "attend_latents",
     "feed",
@@ -29,8 +33,10 @@ __all__ = [
     "linear",
     "mix_experts",
     "norm",
+    "pack_adapters",
     "pack_spans",
     "pack_states",
+    "packed_adapters_limit",
     "packed_spans_limit",
     "packed_states_limit",
     "plan_attention",

@@ -1,4 +1,4 @@
-"""Gives a step's decodes to attention.c, and its prompts to the reference."""
+"""Gives a step's decodes to attention.c, and its prompts to prompt_attention.c or the reference."""
 
 from dataclasses import dataclass, field
 
@@ -11,6 +11,8 @@ from ..interface import Heads, Ints, Scoring, Spans
 from ..reference.attention import Group
 from .library import address, library
 
+_SHORT_SPAN = 9  # tokens, as of a draft. Taking each as a decode costs less than torch's calls.
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -18,9 +20,11 @@ class Plan:
     decodes: int  # the one-token spans at the front
     table: Tensor
     positions: Tensor
+    bounds: Tensor
     heads: Heads
     causal: bool
     _groups: dict[int, list[Group]] = field(default_factory=dict)
+    _tiles: dict[int, Ints] = field(default_factory=dict)
 
     def groups(self, skipped: int) -> list[Group]:
         """The reference's plan for all but so many decodes."""
@@ -28,20 +32,49 @@ class Plan:
             positions = self.positions[skipped:]
             packed = reference.pack_spans(Spans(*self.spans[:, skipped:]), self.heads, len(positions))
             self._groups[skipped] = reference.plan_attention(
-                torch.from_numpy(packed), self.table, positions, self.heads, self.causal
+                torch.from_numpy(packed),
+                self.table,
+                positions,
+                self.heads,
+                self.causal,
+                self.bounds[skipped:],
             )
         return self._groups[skipped]
 
+    def tiles(self, tokens: int) -> Ints:
+        """As prompt_attention.c takes them, of so many tokens each."""
+        if tokens not in self._tiles:
+            spans = zip(self.spans[1].cumsum().tolist(), *self.spans.tolist(), strict=True)
+            tiles = [
+                (first, min(tokens, end - first), row, first_key, end_key)
+                for end, row, count, first_key, end_key in list(spans)[self.decodes :]
+                for first in range(end - count, end, tokens)
+            ]
+            self._tiles[tokens] = np.array(tiles, np.int32)
+        return self._tiles[tokens]
 
-def plan_attention(packed: Tensor, table: Tensor, positions: Tensor, heads: Heads, causal: bool) -> Plan:
-    words = packed.numpy()
+
+def plan_attention(
+    packed: Tensor, table: Tensor, positions: Tensor, heads: Heads, causal: bool, bounds: Tensor | None = None
+) -> Plan:
+    words, bounds = packed.numpy(), positions if bounds is None else bounds
     spans = words[1 : 1 + 4 * words[0]].reshape(4, -1)
-    return Plan(spans, int(np.append(spans[1] > 1, True).argmax()), table, positions, heads, causal)
+    if causal and 1 < spans[1].max() <= _SHORT_SPAN:
+        spans = np.ascontiguousarray(spans.repeat(spans[1], axis=1))
+        spans[1], spans[3] = 1, bounds.numpy()[: spans.shape[1]] + 1
+    return Plan(spans, int(np.append(spans[1] > 1, True).argmax()), table, positions, bounds, heads, causal)
 
 
 def attend(queries: Tensor, cache: Tensor, plan: Plan, scoring: Scoring) -> Tensor:
     native = library(cache.dtype)
-    if native is None or not plan.decodes or plan.heads.size * cache.itemsize % (4 * native.lanes):
+    # In bfloat16, torch's products have instructions that take two numbers at a time.
+    plain = all(extra is None for extra in (scoring.slopes, scoring.distance_bias, scoring.sinks))
+    takes_prompts = cache.dtype == torch.float32 and plain and not scoring.softcap
+    if (
+        native is None
+        or not (plan.decodes or takes_prompts)
+        or plan.heads.size * cache.itemsize % (4 * native.lanes)
+    ):
         return reference.attend(queries, cache, plan.groups(0), scoring)
     (tokens, heads, size), kv_heads = queries.shape, cache.shape[2]
     out, bias = queries.new_empty(tokens, heads * size), scoring.distance_bias
@@ -52,7 +85,14 @@ def attend(queries: Tensor, cache: Tensor, plan: Plan, scoring: Scoring) -> Tens
         cache.stride(0) // (kv_heads * size), scoring.window, 0 if bias is None else bias.shape[1] // 2,
         torch.get_num_threads(), scoring.scale, scoring.softcap,
     )  # fmt: skip
-    if tokens > plan.decodes:
+    if tokens > plan.decodes and takes_prompts:
+        tiles = plan.tiles(2 * native.lanes)
+        native.attend_prompts(
+            *map(address, (queries, cache[0], cache[1], out, plan.table)), tiles.ctypes.data,
+            address(plan.positions), address(plan.bounds), len(tiles), plan.table.stride(0), heads, kv_heads,
+            size, plan.causal, scoring.window, torch.get_num_threads(), scoring.scale,
+        )  # fmt: skip
+    elif tokens > plan.decodes:
         out[plan.decodes :] = reference.attend(
             queries[plan.decodes :], cache, plan.groups(plan.decodes), scoring
         )

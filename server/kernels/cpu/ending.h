@@ -16,18 +16,19 @@ INLINE float normal_share(float x) {
 }
 
 #define EACH_LANE _Pragma("omp simd") for (int i = 0; i < LANES; i++)
+#define EACH_OF(count) _Pragma("omp simd simdlen(4 * LANES)") for (int i = 0; i < count; i++)
 
-INLINE void activate(float *y, int activation) {
+INLINE void activate(float *y, int count, int activation) {
     switch (activation) {
-        case SILU: EACH_LANE y[i] *= sigmoid(y[i]); break;
-        case GELU: EACH_LANE y[i] *= normal_share(y[i]); break;
+        case SILU: EACH_OF(count) y[i] *= sigmoid(y[i]); break;
+        case GELU: EACH_OF(count) y[i] *= normal_share(y[i]); break;
         case GELU_TANH:  // (1 + tanh(u)) / 2 = sigmoid(2u)
-            EACH_LANE y[i] *= sigmoid(1.595769122f * y[i] * (1 + 0.044715f * y[i] * y[i]));
+            EACH_OF(count) y[i] *= sigmoid(1.595769122f * y[i] * (1 + 0.044715f * y[i] * y[i]));
             break;
-        case RELU: EACH_LANE y[i] = y[i] < 0 ? 0 : y[i]; break;
+        case RELU: EACH_OF(count) y[i] = y[i] < 0 ? 0 : y[i]; break;
         case CLAMPED_SWIGLU:
-            EACH_LANE y[i] = y[i] > SWIGLU_LIMIT ? SWIGLU_LIMIT : y[i];
-            EACH_LANE y[i] *= sigmoid(SWIGLU_ALPHA * y[i]);
+            EACH_OF(count) y[i] = y[i] > SWIGLU_LIMIT ? SWIGLU_LIMIT : y[i];
+            EACH_OF(count) y[i] *= sigmoid(SWIGLU_ALPHA * y[i]);
             break;
     }
 }
@@ -54,9 +55,30 @@ INLINE void finish(
             EACH_LANE y[i] = 1 + (fabsf(y[i]) > SWIGLU_LIMIT ? copysignf(SWIGLU_LIMIT, y[i]) : y[i]);
         }
         if (gated && half) continue;
-        activate(y, activation);
+        activate(y, LANES, activation);
         if (gated) sums[0] *= sums[1];
         if (adds) add(y, row + first[half], real[half]);
         store(row + first[half], y, real[half]);
     }
+}
+
+// The same for several tokens. Whole vectors with no gate go together, so that an activation's long chains overlap.
+INLINE void finish_tokens(
+    floats sums[][2], int tokens, const element *bias, element *out, int64_t width, const int64_t first[2],
+    const int real[2], int activation, int gated, int adds
+) {
+    if (gated || real[0] + real[1] < 2 * LANES) {
+        for (int t = 0; t < tokens; t++) finish(sums[t], bias, out + t * width, first, real, activation, gated, adds);
+        return;
+    }
+    floats offsets[2] = {};
+    for (int half = 0; bias && half < 2; half++) add((float *)&offsets[half], bias + first[half], LANES);
+    for (int t = 0; t < tokens; t++) sums[t][0] += offsets[0], sums[t][1] += offsets[1];
+    activate((float *)sums, tokens * 2 * LANES, activation);
+    for (int t = 0; t < tokens; t++)
+        for (int half = 0; half < 2; half++) {
+            element *row = out + t * width + first[half];
+            if (adds) add((float *)&sums[t][half], row, LANES);
+            store(row, (float *)&sums[t][half], LANES);
+        }
 }

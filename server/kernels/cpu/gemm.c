@@ -2,8 +2,17 @@
 
 #include "ending.h"
 
+#if MAY_USE_AMX && BFLOAT16 && __AMX_BF16__ && __AVX512F__
+#define AMX 1
+#include "amx.h"
+#endif
+
 // Tokens multiplied at a time. Each has two sums, and all must stay in registers.
 enum { TILE = LANES == 16 ? 8 : BFLOAT16 ? 4 : 6 };
+
+// From so many tiles on, a strip is read mostly from the L2 cache, and no longer from memory.
+enum { MANY_TILES = 8 };
+enum { LINE = 64, NEAR = 16 };  // bytes in a cache line; steps of a product that hide the L2 cache's latency
 
 const int lanes = LANES;  // for Python to read
 
@@ -18,15 +27,18 @@ INLINE floats multiply_add(floats sum, words weights, word x) {
 #endif
 }
 
-// While it works, it fetches `pace` bytes a step of the strips that are next, starting at `ahead`.
+// While it works, it fetches `pace` bytes a step of the strips that are next, starting at `ahead`. With no pace,
+// it brings its own strips into the L1 cache instead.
 INLINE void multiply(
     const int tokens, const word *x, int64_t depth, const words *strips[2], int64_t ahead, int pace,
     floats out[][2]
 ) {
     floats sums[TILE][2] = {};
+#pragma GCC unroll 4
     for (int64_t k = 0; k < depth; k++, ahead += pace) {
-        __builtin_prefetch((const char *)strips[0] + ahead, 0, 2);
-        __builtin_prefetch((const char *)strips[1] + ahead, 0, 2);
+        for (int half = 0; half < 2; half++)
+            if (pace) __builtin_prefetch((const char *)strips[half] + ahead, 0, 2);
+            else __builtin_prefetch(strips[half] + k + NEAR, 0, 3);
         // Token by token, so that one input is in a register at a time, and no sum has to leave its own.
         words first = strips[0][k], second = strips[1][k];
 #pragma GCC unroll 8
@@ -45,11 +57,19 @@ void product(
     int64_t tokens, int64_t rows, int64_t depth, int64_t activation, int64_t gated, int64_t adds,
     int64_t threads
 ) {
+#if AMX
+    if (depth % 16 == 0) {
+        amx_product(x, weight, bias, out, tokens, rows, depth, activation, gated, adds, threads);
+        return;
+    }
+#endif
     int64_t middle = (rows + 1) / 2, count = (middle + LANES - 1) / LANES, width = gated ? middle : rows;
     int64_t tiles = (tokens + TILE - 1) / TILE;
-    int pace = (sizeof(words) + tiles - 1) / tiles;
-#pragma omp parallel for schedule(static) num_threads(threads)
+    // Cores differ in speed, as when one shares its units with another's work. So a long product is dealt out in turns.
+    int64_t turns = threads * (tiles > MANY_TILES ? 8 : 1);
+#pragma omp parallel for schedule(dynamic, (count + turns - 1) / turns) num_threads(threads)
     for (int64_t strip = 0; strip < count; strip++) {
+        int pace = 1 + (uint8_t)((sizeof(words) - 1) / tiles);  // The compiler must see that it is not 0.
         const words *strips[2] = {weight + strip * depth, weight + (count + strip) * depth};
         int64_t first[2] = {strip * LANES, middle + strip * LANES};
         int real[2] = {fmin(LANES, middle - first[0]), fmin(LANES, rows - first[1])};
@@ -57,13 +77,19 @@ void product(
             floats sums[TILE][2];
             const word *from = x + token * depth;
             int64_t left = tokens - token, ahead = depth * (sizeof(words) + token / TILE * pace);
-            if (left >= TILE) multiply(taken = TILE, from, depth, strips, ahead, pace, sums);
+            if (left >= TILE && tiles > MANY_TILES) {
+                for (int half = 0; half < 2; half++) {
+                    for (int64_t at = 0; at < depth * pace; at += LINE)
+                        __builtin_prefetch((const char *)strips[half] + ahead + at, 0, 2);
+                    for (int t = 0; t < TILE && !(gated && half); t++)
+                        __builtin_prefetch(out + (token + t) * width + first[half], 1, 2);
+                }
+                multiply(taken = TILE, from, depth, strips, 0, 0, sums);
+            } else if (left >= TILE) multiply(taken = TILE, from, depth, strips, ahead, pace, sums);
             else if (left >= 4) multiply(taken = 4, from, depth, strips, ahead, pace, sums);
             else if (left >= 2) multiply(taken = 2, from, depth, strips, ahead, pace, sums);
             else multiply(taken = 1, from, depth, strips, ahead, pace, sums);
-
-            for (int t = 0; t < taken; t++)
-                finish(sums[t], bias, out + (token + t) * width, first, real, activation, gated, adds);
+            finish_tokens(sums, taken, bias, out + token * width, width, first, real, activation, gated, adds);
         }
     }
 }

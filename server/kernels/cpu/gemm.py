@@ -38,8 +38,7 @@ def prepare(weight: Tensor) -> Strips | Packed | Tensor:
     if weight.is_meta:
         return weight
     native = library(weight.dtype)
-    has_matrix_unit = weight.dtype == torch.bfloat16 and torch.cpu._is_amx_tile_supported()  # oneDNN uses it
-    if native is None or has_matrix_unit or weight[0].nbytes % 4:
+    if native is None or weight[0].nbytes % 4:
         return reference.prepare(weight)
     lanes, plain = native.lanes, weight.contiguous().view(torch.int32)
     rows, depth = plain.shape

@@ -44,6 +44,7 @@ class Library:
         self.norm = function("norm", 4, 5, 1)
         self.rotate_and_store = function("rotate_and_store", 9, 8, 1)
         self.attend = function("attend", 9, 10, 2)
+        self.attend_prompts = function("attend_prompts", 8, 8, 1)
         self.gated_delta = function("gated_delta", 9, 7, 1)
 
 
@@ -52,8 +53,10 @@ def library(dtype: torch.dtype) -> Library | None:
     """None leaves the work to the reference kernels."""
     if dtype not in (torch.float32, torch.bfloat16) or not SUPPORTED:
         return None
+    # Linux lets a process use the matrix unit only once it has asked, and may refuse.
+    macros = [f"-DBFLOAT16={int(dtype == torch.bfloat16)}", f"-DMAY_USE_AMX={int(torch.cpu._init_amx())}"]
     try:
-        return Library(_compiled([*_GCC, f"-DBFLOAT16={int(dtype == torch.bfloat16)}"]))
+        return Library(_compiled([*_GCC, *macros]))
     except (OSError, RuntimeError, subprocess.SubprocessError) as error:  # RuntimeError: no home folder
         log.warning(
             "Using slower CPU kernels. The fast ones need gcc and a writable XDG_CACHE_HOME: %s", error

@@ -7,6 +7,7 @@ from .gated_delta import gated_delta, pack_states, packed_states_limit, plan_sta
 from .inputs import feed
 from .latent_attention import attend_latents, store_latents
 from .linear import linear, prepare
+from .lora import add_lora, pack_adapters, packed_adapters_limit
 from .moe import mix_experts
 from .normalization import norm
 from .rope import rotate_and_store
@@ -14,6 +15,7 @@ from .routing import route, route_by_sigmoid
 from .sampling import sample
 
 __all__ = [
+    "add_lora",
     "attend",
     "attend_latents",
     "feed",
@@ -21,8 +23,10 @@ __all__ = [
     "linear",
     "mix_experts",
     "norm",
+    "pack_adapters",
     "pack_spans",
     "pack_states",
+    "packed_adapters_limit",
     "packed_spans_limit",
     "packed_states_limit",
     "plan_attention",

@@ -30,6 +30,7 @@ class Plan:
     packed: Tensor
     table: Tensor
     positions: Tensor
+    bounds: Tensor
     causal: bool
     parts: Tensor  # [parts, H, D] float32: attention over some of a token's keys
     part_weights: Tensor  # [parts, H] float32: log2 of each one's softmax denominator
@@ -43,14 +44,17 @@ class Blocks(NamedTuple):
     stages: int  # a key's slot is loaded before the key, so 3 stages look one block ahead, and 5 look two
 
 
-def plan_attention(packed: Tensor, table: Tensor, positions: Tensor, heads: Heads, causal: bool) -> Plan:
+def plan_attention(
+    packed: Tensor, table: Tensor, positions: Tensor, heads: Heads, causal: bool, bounds: Tensor | None = None
+) -> Plan:
     size = len(positions)
-    count = work.most_parts(heads, min(size, max(len(table), work.SPLITS_ONLY)))
+    count = work.most_parts(heads, size, len(table))
     parts = packed.new_empty(count, heads.query, heads.size, dtype=torch.float32)
     return Plan(
         packed,
         table,
         positions,
+        positions if bounds is None else bounds,
         causal,
         parts,
         parts.new_empty(count, heads.query),
@@ -80,13 +84,13 @@ def tile_blocks(count: int, width: int, itemsize: int) -> Blocks:
     return Blocks(256, 64, warps=8, stages=5) if count > 2048 else Blocks(128, 64, warps=4, stages=3)
 
 
-def split_blocks(group: int, width: int, itemsize: int) -> Blocks:
+def split_blocks(short: bool, group: int, width: int, itemsize: int) -> Blocks:
     """As few warps as have the registers for it: many small programs keep the most loads in flight."""
-    rows = max(16, triton.next_power_of_2(group))
+    rows = max(work.SPLIT_ROWS, triton.next_power_of_2(group))
     warps = min(8, max(1, rows * width * itemsize // 4096))
     if itemsize > 2:
         return Blocks(rows, 16, warps, stages=1)
-    return Blocks(rows, 32 if width <= 256 else 16, warps, stages=5)
+    return Blocks(rows, 32 if width <= 256 else 16, warps, stages=3 if short else 5)
 
 
 def attend(queries: Tensor, cache: Tensor, plan: Plan, scoring: Scoring) -> Tensor:
@@ -95,7 +99,7 @@ def attend(queries: Tensor, cache: Tensor, plan: Plan, scoring: Scoring) -> Tens
     group, width = heads.query // heads.kv, max(16, triton.next_power_of_2(size))
     out = queries.new_empty(count, query_heads * size)
     arguments = (
-        queries, cache[0], cache[1], out, plan.packed, plan.table, plan.positions,
+        queries, cache[0], cache[1], out, plan.packed, plan.table, plan.positions, plan.bounds,
         plan.parts, plan.part_weights, scoring.slopes, scoring.distance_bias, scoring.sinks,
         plan.table.stride(0),
     )  # fmt: skip
@@ -111,19 +115,26 @@ def attend(queries: Tensor, cache: Tensor, plan: Plan, scoring: Scoring) -> Tens
             _attend_tiles, (min(MOST_PROGRAMS, jobs),), *arguments, **constants,
             ROWS=blocks.rows, KEYS=blocks.keys, num_warps=blocks.warps, num_stages=blocks.stages,
         )  # fmt: skip
-    blocks = split_blocks(group, width, queries.element_size())
-    jobs = (min(count, max(len(plan.table), work.SPLITS_ONLY)) + work.wanted_splits(heads)) * heads.kv
-    merged = max(1, min(16, 4096 // (triton.next_power_of_2(group) * width)))
+    short = work.is_short(heads, count)
+    blocks = split_blocks(short, group, width, queries.element_size())
+    jobs = (work.most_in_splits(count, len(plan.table)) + work.wanted_splits(heads, count)) * heads.kv
+    merged = 0 if short else max(1, min(16, 4096 // (triton.next_power_of_2(group) * width)))
     run(
         _attend_splits, (min(MOST_PROGRAMS, jobs),), *arguments, plan.arrivals, **constants,
-        ROWS=blocks.rows, KEYS=blocks.keys, MERGED=merged, num_warps=blocks.warps, num_stages=blocks.stages,
+        TOKENS=work.split_tokens(heads, count), ROWS=blocks.rows, KEYS=blocks.keys, MERGED=merged,
+        num_warps=blocks.warps, num_stages=blocks.stages,
     )  # fmt: skip
+    if short:
+        run(
+            _merge_parts, (query_heads, count), out, plan.packed, plan.parts, plan.part_weights,
+            HEADS=query_heads, SIZE=size, WIDTH=width, MERGED=min(64, 8192 // width),
+        )  # fmt: skip
     return out
 
 
-@triton.jit(do_not_specialize_on_alignment=["positions"])
+@triton.jit(do_not_specialize_on_alignment=["positions", "bounds"])
 def _attend_tiles(
-    queries, keys, values, out, packed, table, positions,
+    queries, keys, values, out, packed, table, positions, bounds,
     parts, part_weights, slopes, distance_bias, sinks, table_stride,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr,
     SCALE: tl.constexpr, SOFTCAP: tl.constexpr, WINDOW: tl.constexpr, CAUSAL: tl.constexpr,
@@ -146,32 +157,33 @@ def _attend_tiles(
         heads = kv_head * GROUP + rows % GROUP
         at = (tokens.to(tl.int64) * (KV_HEADS * GROUP) + heads)[:, None] * SIZE + columns
         q = operand(tl.load(queries + at, columns < SIZE, 0), keys)
-        position = tl.load(positions + tokens)
+        position, bound = tl.load(positions + tokens), tl.load(bounds + tokens)
+        places = position, bound
 
         # Every row sees all of the keys from `start` to `middle`, which therefore need no mask, and one more.
         open_end = end
         if CAUSAL:
             open_end = tl.minimum(end, tl.min(position) + 1)
-            end = tl.minimum(end, tl.max(position) + 1)
+            end = tl.minimum(end, tl.max(bound) + 1)
         if WINDOW:
             start = tl.maximum(start, tl.min(position) - WINDOW + 1)
         middle = start + tl.maximum(0, open_end - start - 1) // KEYS * KEYS
         source = keys + kv_head * SIZE, values + kv_head * SIZE, table + row.to(tl.int64) * table_stride
         state = _scan(
-            no_keys(ROWS, WIDTH), q, position, heads, source, middle, end, slopes, distance_bias,
+            no_keys(ROWS, WIDTH), q, places, heads, source, middle, end, slopes, distance_bias,
             KV_HEADS, SIZE, SCALE, SOFTCAP, WINDOW, CAUSAL, REACH, KEYS, RAGGED=True, FROZEN=False,
         )  # fmt: skip
         # The top score only keeps exp2 in range, and any type but float16 has range to spare. So the top of
         # those last keys can stand for all the others, which saves rescaling the sums after every block.
         FROZEN: tl.constexpr = q.dtype != tl.float16 and WINDOW == 0
         state = _scan(
-            state, q, position, heads, source, start, middle, slopes, distance_bias,
+            state, q, places, heads, source, start, middle, slopes, distance_bias,
             KV_HEADS, SIZE, SCALE, SOFTCAP, WINDOW, CAUSAL, REACH, KEYS, RAGGED=False, FROZEN=FROZEN,
         )  # fmt: skip
         if FROZEN:  # noqa: SIM102 (this is decided at compile time, and the next at run time)
             if tl.max(state[2]) > _LARGEST_SUM:
                 state = _scan(
-                    no_keys(ROWS, WIDTH), q, position, heads, source, start, end, slopes, distance_bias,
+                    no_keys(ROWS, WIDTH), q, places, heads, source, start, end, slopes, distance_bias,
                     KV_HEADS, SIZE, SCALE, SOFTCAP, WINDOW, CAUSAL, REACH, KEYS, RAGGED=True, FROZEN=False,
                 )  # fmt: skip
         if sinks is not None:
@@ -187,13 +199,14 @@ def _attend_tiles(
         wait(PDL)
 
 
-@triton.jit(do_not_specialize_on_alignment=["positions"])
+@triton.jit(do_not_specialize_on_alignment=["positions", "bounds"])
 def _attend_splits(
-    queries, keys, values, out, packed, table, positions,
+    queries, keys, values, out, packed, table, positions, bounds,
     parts, part_weights, slopes, distance_bias, sinks, table_stride, arrivals,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr,
     SCALE: tl.constexpr, SOFTCAP: tl.constexpr, WINDOW: tl.constexpr, CAUSAL: tl.constexpr,
-    REACH: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, MERGED: tl.constexpr, PDL: tl.constexpr,
+    REACH: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, MERGED: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     let_next_start(PDL)
     for job in range(tl.program_id(0), tl.load(packed) * KV_HEADS, tl.num_programs(0)):
@@ -201,43 +214,61 @@ def _attend_splits(
         token, row, start, end = tl.load(item), tl.load(item + 1), tl.load(item + 2), tl.load(item + 3)
         part, first_part = tl.load(item + 4), tl.load(item + 5)
         part_count, split_count = tl.load(item + 6), tl.load(item + 7)
-        position = tl.load(positions + token)
+        count, position = tl.load(item + 8) if TOKENS > 1 else 1, tl.load(positions + token)
         if CAUSAL:
-            end = tl.minimum(end, position + 1)
+            end = tl.minimum(end, tl.load(bounds + token + count - 1) + 1)
         if WINDOW:
             start = tl.maximum(start, position - WINDOW + 1)
         wait(PDL)
 
         rows, columns = tl.arange(0, ROWS), tl.arange(0, WIDTH)[None, :]
-        heads = kv_head * GROUP + tl.minimum(rows, GROUP - 1)
-        inside = (rows < GROUP)[:, None] & (columns < SIZE)
+        live, nth = rows < count * GROUP, tl.minimum(rows // GROUP, count - 1)
+        heads, inside = kv_head * GROUP + rows % GROUP, live[:, None] & (columns < SIZE)
         token_start = token.to(tl.int64) * (KV_HEADS * GROUP * SIZE)
-        q = operand(tl.load(queries + token_start + heads[:, None] * SIZE + columns, inside, 0), keys)
+        at = (nth * (KV_HEADS * GROUP) + heads)[:, None] * SIZE + columns
+        q = operand(tl.load(queries + token_start + at, inside, 0), keys)
         source = keys + kv_head * SIZE, values + kv_head * SIZE, table + row.to(tl.int64) * table_stride
-        state = _scan(
-            no_keys(ROWS, WIDTH), q, tl.full((ROWS,), 0, tl.int32) + position, heads, source, start, end,
-            slopes, distance_bias, KV_HEADS, SIZE, SCALE, SOFTCAP, 0, False, REACH, KEYS,
+        places = position + nth, tl.load(bounds + token + nth)
+        state = _scan(  # One token sees all of the keys from `start` to `end`.
+            no_keys(ROWS, WIDTH), q, places, heads, source, start, end, slopes, distance_bias,
+            KV_HEADS, SIZE, SCALE, SOFTCAP, WINDOW * (TOKENS > 1), CAUSAL and TOKENS > 1, REACH, KEYS,
             RAGGED=True, FROZEN=False,
         )  # fmt: skip
         if sinks is not None:  # A token's last part is always a split's.
             state = _add_sinks(state, sinks + heads, part == first_part + part_count - 1)
         mixed, weight = normalize(state)
         if part_count == 1:
-            tl.store(out + token_start + heads[:, None] * SIZE + columns, mixed, inside)
+            tl.store(out + token_start + at, mixed, inside)
         else:
-            where = part * (KV_HEADS * GROUP) + heads
+            where = (part + nth * part_count) * (KV_HEADS * GROUP) + heads
             tl.store(parts + where[:, None] * SIZE + columns, mixed, inside)
-            tl.store(part_weights + where, weight, rows < GROUP)
-            tl.debug_barrier()  # all of this program's stores come before the count that announces them
-            counter = arrivals + token * KV_HEADS + kv_head
-            if tl.atomic_add(counter, 1, sem="acq_rel") == split_count - 1:
-                tl.store(counter, 0)
-                merge(
-                    out + token_start, parts, part_weights, first_part, part_count, kv_head,
-                    KV_HEADS, GROUP, SIZE, WIDTH, MERGED,
-                )  # fmt: skip
+            tl.store(part_weights + where, weight, live)
+            if MERGED:
+                tl.debug_barrier()  # all of this program's stores come before the count that announces them
+                counter = arrivals + token * KV_HEADS + kv_head
+                if tl.atomic_add(counter, 1, sem="acq_rel") == split_count - 1:
+                    tl.store(counter, 0)
+                    merge(
+                        out + token_start, parts, part_weights, first_part, part_count, kv_head,
+                        KV_HEADS, GROUP, SIZE, WIDTH, MERGED,
+                    )  # fmt: skip
     if tl.program_id(0) == 0:
         wait(PDL)
+
+
+@triton.jit
+def _merge_parts(
+    out, packed, parts, part_weights, HEADS: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr,
+    MERGED: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    let_next_start(PDL)
+    head, token = tl.program_id(0), tl.program_id(1)
+    own = packed + 2 + (tl.load(packed) + tl.load(packed + 1)) * _ITEM + token
+    first_part, part_count = tl.load(own), tl.load(own + tl.num_programs(1))
+    wait(PDL)
+    if part_count > 1:
+        out += token * (HEADS * SIZE)
+        merge(out, parts, part_weights, first_part, part_count, head, HEADS, 1, SIZE, WIDTH, MERGED)
 
 
 @triton.jit
@@ -257,7 +288,7 @@ def no_keys(ROWS: tl.constexpr, WIDTH: tl.constexpr):
 
 @triton.jit
 def _scan(
-    state, q, position, heads, source, start, end, slopes, distance_bias,
+    state, q, places, heads, source, start, end, slopes, distance_bias,
     KV_HEADS: tl.constexpr, SIZE: tl.constexpr, SCALE: tl.constexpr, SOFTCAP: tl.constexpr,
     WINDOW: tl.constexpr, CAUSAL: tl.constexpr, REACH: tl.constexpr, KEYS: tl.constexpr, RAGGED: tl.constexpr,
     FROZEN: tl.constexpr,
@@ -265,6 +296,7 @@ def _scan(
     """Folds keys start to end - 1 into an online softmax. Unless RAGGED, they are whole, past blocks."""
     mixed, top, total = state
     keys, values, slots = source
+    position, bound = places
     columns = tl.arange(0, q.shape[1])[None, :]
     PLAIN: tl.constexpr = SOFTCAP == 0 and slopes is None and distance_bias is None
     FACTOR: tl.constexpr = SCALE * _LOG2_E if PLAIN else _LOG2_E
@@ -294,7 +326,7 @@ def _scan(
         if WINDOW:
             scores = tl.where(distance > -WINDOW, scores, -float("inf"))
         if RAGGED:
-            last = tl.minimum(position, end - 1)[:, None] if CAUSAL else end - 1
+            last = tl.minimum(bound, end - 1)[:, None] if CAUSAL else end - 1
             scores = tl.where(at[None, :] <= last, scores, -float("inf"))
 
         if not FROZEN:

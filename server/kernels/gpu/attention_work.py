@@ -1,11 +1,12 @@
 """Cuts a step's attention into work items, on the host. Each item runs once for every KV head.
 
-A **split** is one token and a range of its keys. A **tile** is many neighbouring tokens and a range of keys
-that they all have: a piece of a prompt, or a prefix that several rows share. A token whose keys are in
-several items gets a **part** from each, and its last split to finish merges them.
+A **split** is one token, or a few of one row, and a range of their keys. A **tile** is many neighbouring
+tokens and a range of keys that they all have: a piece of a prompt, or a prefix that several rows share. A
+token whose keys are in several items gets a **part** from each. Its last split to finish merges them, except
+in a short batch, where one warp would take longer over that than another kernel does.
 
-The packed form is: the number of splits, the number of tiles, the splits, the tiles, then the first part of
-each token that has splits.
+The packed form is: the number of splits, the number of tiles, the splits, the tiles, then each token's first
+part. In a short batch, each token's number of parts follows.
 """
 
 import numpy as np
@@ -13,22 +14,41 @@ import numpy as np
 from ..interface import Heads, Ints, Spans
 from . import launch
 
-ITEM_WORDS = 8
-# A split: token, row, first key, end key, its part, the token's first part, its parts, its splits.
+ITEM_WORDS = 9
+# A split: first token, row, first key, end key, its part, that token's first part, its parts, its splits, and
+# the tokens. Each further token's parts follow those of the one before.
 # A tile: first token, tokens, row, first key, end key, its part counted from each token's first (or -1).
 
 SPLITS_ONLY = 16  # batches up to this size save the launch of the tile kernel
+SHORT_BATCH = 32  # up to this size, spans as short as a draft are splits too, or few programs would have work
+SPLIT_ROWS = 16  # the least that a matrix instruction takes
 TILE_ROWS = 256  # (token, query head) pairs for one KV head; the kernel may share them out among programs
-_KEY_STEP = 64  # no range of keys is cut finer than this
-_WAVES = 2  # splits that each multiprocessor should get, for the memory system to stay full
+_KEY_STEP = 64  # no range of keys is cut finer than this, or in a short batch than half of it
+_WAVES, _SHORT_WAVES = 2, 4  # splits that each multiprocessor should get, for the memory system to stay full
 
 
 def tile_tokens(heads: Heads) -> int:
     return TILE_ROWS // (heads.query // heads.kv)
 
 
-def wanted_splits(heads: Heads) -> int:
-    return -(-_WAVES * launch.card().multiprocessors // heads.kv)
+def is_short(heads: Heads, size: int) -> bool:
+    """Latent attention, which has one KV head, has no kernels for a short batch."""
+    return size <= SHORT_BATCH and heads.kv > 1
+
+
+def split_tokens(heads: Heads, size: int) -> int:
+    """As many as fill rows that would be idle."""
+    return max(1, SPLIT_ROWS // (heads.query // heads.kv)) if size > 1 and is_short(heads, size) else 1
+
+
+def most_in_splits(size: int, rows: int) -> int:
+    return min(size, max(rows, SHORT_BATCH))
+
+
+def wanted_splits(heads: Heads, size: int) -> int:
+    """A short batch's programs look less far ahead, so it takes more of them."""
+    waves = _SHORT_WAVES if is_short(heads, size) else _WAVES
+    return -(-waves * launch.card().multiprocessors // heads.kv)
 
 
 def _wanted_tiles(heads: Heads) -> int:
@@ -36,59 +56,70 @@ def _wanted_tiles(heads: Heads) -> int:
     return max(1, launch.card().multiprocessors // (2 * heads.kv))
 
 
-def most_parts(heads: Heads, size: int) -> int:
-    return 2 * size + wanted_splits(heads) + _wanted_tiles(heads) * tile_tokens(heads)
+def most_parts(heads: Heads, size: int, rows: int) -> int:
+    """For a batch of this size, with so many rows."""
+    cut = wanted_splits(heads, size) * split_tokens(heads, size) + _wanted_tiles(heads) * tile_tokens(heads)
+    return 2 * most_in_splits(size, rows) + cut
 
 
 def packed_spans_limit(heads: Heads, size: int) -> int:
     # A token is in one split or one tile, or in a split and a shared tile; cutting adds the wanted counts.
-    words = 2 + ITEM_WORDS * (2 * size + wanted_splits(heads) + _wanted_tiles(heads)) + size
+    words = 2 + ITEM_WORDS * (2 * size + wanted_splits(heads, size) + _wanted_tiles(heads)) + 2 * size
     return words + -words % 4
 
 
 def pack_spans(spans: Spans, heads: Heads, size: int) -> Ints:
-    if size <= SPLITS_ONLY:
-        rows, first_keys, end_keys = (
-            a.repeat(spans.counts) for a in (spans.rows, spans.first_keys, spans.end_keys)
-        )
-        splits, _ = _split(rows, first_keys, end_keys, 0, heads)
-        return np.concatenate(([len(splits), 0], splits.ravel()), dtype=np.int32)
-
-    # The one-token spans at the front are the decodes.
-    single = int(np.append(spans.counts > 1, True).argmax())
-    first_keys, shared_parts = spans.first_keys[:single].copy(), np.zeros(single, np.int32)
-    tiles = _shared_tiles(spans, heads, first_keys, shared_parts) + _prompt_tiles(spans, single, heads)
-    splits, first_parts = _split(
-        spans.rows[:single], first_keys, spans.end_keys[:single], shared_parts, heads
-    )
-    tile_words = np.array(tiles, np.int32).ravel()
+    tiles: list[tuple[int, ...]] = []
+    columns = (spans.counts, spans.rows, spans.first_keys, spans.end_keys)
+    if size <= SPLITS_ONLY or (
+        size <= SHORT_BATCH and spans.counts.max() <= SPLITS_ONLY and not spans.shared
+    ):
+        most = split_tokens(heads, size)
+        pieces = -(-spans.counts // most)
+        counts, rows, first_keys, end_keys = (column.repeat(pieces) for column in columns)
+        tokens, shared_parts = np.minimum(most, counts - most * _places(pieces)), np.zeros_like(rows)
+    else:
+        single = int(
+            np.append(spans.counts > 1, True).argmax()
+        )  # The one-token spans at the front are decodes.
+        tokens, rows, first_keys, end_keys = (column[:single].copy() for column in columns)
+        shared_parts = np.zeros_like(rows)
+        tiles = _shared_tiles(spans, heads, first_keys, shared_parts) + _prompt_tiles(spans, single, heads)
+    splits, parts = _split(tokens, rows, first_keys, end_keys, shared_parts, heads, size)
+    tile_words, by_token = np.zeros((len(tiles), ITEM_WORDS), np.int32), np.zeros((2, size), np.int32)
+    tile_words[:, :6] = np.reshape(tiles, (-1, 6))
+    by_token[:, : len(parts)] = parts.cumsum() - parts, parts
+    ending = by_token.ravel() if is_short(heads, size) else by_token[0, : len(parts)]
     return np.concatenate(
-        ([len(splits), len(tiles)], splits.ravel(), tile_words, first_parts), dtype=np.int32
+        ([len(splits), len(tiles)], splits.ravel(), tile_words.ravel(), ending), dtype=np.int32
     )
 
 
 def _split(
-    rows: Ints, first_keys: Ints, end_keys: Ints, shared_parts: Ints | int, heads: Heads
+    tokens: Ints, rows: Ints, first_keys: Ints, end_keys: Ints, shared_parts: Ints, heads: Heads, size: int
 ) -> tuple[Ints, Ints]:
-    lengths = end_keys - first_keys
-    longest = max(_KEY_STEP, -(-int(lengths.sum()) // wanted_splits(heads)))
-    step = _round_up(-(-lengths // -(-lengths // longest)))  # equal pieces, in whole key blocks
+    """For runs of so many tokens. Also returns each token's number of parts."""
+    lengths, finest = end_keys - first_keys, _KEY_STEP // 2 if is_short(heads, size) else _KEY_STEP
+    longest = max(finest, -(-int(lengths.sum()) // wanted_splits(heads, size)))
+    step = -(-lengths // -(-lengths // longest))
+    step += -step % finest  # equal pieces, in whole key blocks
     counts = -(-lengths // step)
     parts = counts + shared_parts
-    ends = parts.cumsum(dtype=np.int32)
-    tokens = np.arange(len(rows))
-    columns = (tokens, rows, first_keys, end_keys, ends - counts, ends - parts, parts, counts)
-    splits = np.array(columns, np.int32).T.repeat(counts, axis=0)
-    nth, step = np.arange(len(splits)) - (counts.cumsum() - counts).repeat(counts), step.repeat(counts)
+    firsts = (parts * tokens).cumsum(dtype=np.int32) - parts * tokens
+    columns = (tokens.cumsum() - tokens, rows, first_keys, end_keys, firsts + shared_parts, firsts)
+    splits = np.array((*columns, parts, counts, tokens), np.int32).T.repeat(counts, axis=0)
+    nth, step = _places(counts), step.repeat(counts)
     splits[:, 2] += nth * step
     splits[:, 3] = np.minimum(splits[:, 3], splits[:, 2] + step)
     splits[:, 4] += nth
     # Longest first, so that the kernel does not end with a few multiprocessors still at work.
-    return splits[np.argsort(splits[:, 2] - splits[:, 3])], ends - parts
+    return splits[np.argsort(splits[:, 2] - splits[:, 3])], parts.repeat(tokens)
 
 
-def _round_up(keys: Ints) -> Ints:
-    return keys + -keys % _KEY_STEP
+def _places(counts: Ints) -> Ints:
+    """0 to count - 1, for each count in turn."""
+    starts: Ints = counts.cumsum(dtype=np.int32) - counts
+    return np.arange(counts.sum(), dtype=np.int32) - starts.repeat(counts)
 
 
 def _shared_tiles(spans: Spans, heads: Heads, first_keys: Ints, shared_parts: Ints) -> list[tuple[int, ...]]:
@@ -101,7 +132,7 @@ def _shared_tiles(spans: Spans, heads: Heads, first_keys: Ints, shared_parts: In
         end, starts = first + count, range(0, keys, step)
         first_keys[first:end], shared_parts[first:end] = keys, len(starts)
         tiles += [
-            (token, min(per_tile, end - token), spans.rows[first], start, min(keys, start + step), part, 0, 0)
+            (token, min(per_tile, end - token), spans.rows[first], start, min(keys, start + step), part)
             for token in range(first, end, per_tile)
             for part, start in enumerate(starts)
         ]
@@ -117,7 +148,5 @@ def _prompt_tiles(spans: Spans, single: int, heads: Heads) -> list[tuple[int, ..
         end += count
         for token in range(end - count, end, per_tile):
             causal_keys = end_key - first_key - (end - token)
-            by_work.append(
-                (causal_keys, (token, min(per_tile, end - token), row, first_key, end_key, -1, 0, 0))
-            )
+            by_work.append((causal_keys, (token, min(per_tile, end - token), row, first_key, end_key, -1)))
     return [tile for _, tile in sorted(by_work, reverse=True)]

@@ -34,9 +34,15 @@ def tiny_exponent(low, coding):
     return {"fp4": -126, "fp8": -120}.get(coding, low % 24 - 149)
 
 
+@triton.constexpr_function
+def shortfall(coding, dtype):
+    """How many times too small `tile_values` are. It lets E2M1's bias and its scale be one factor."""
+    return 2.0**32 if coding == "fp4" and dtype == tl.bfloat16 else 1.0
+
+
 @triton.jit
 def tile_values(halfwords, scales, zeros, CODING: tl.constexpr, DTYPE: tl.constexpr):
-    """From halfwords [R, 16 * U], the values [R, columns] in DTYPE.
+    """From halfwords [R, 16 * U], the values [R, columns] in DTYPE, divided by their `shortfall`.
 
     scales and zeros are tuples of [R, U] tensors: none, or one for each group in a unit.
     """
@@ -57,6 +63,32 @@ def tile_values(halfwords, scales, zeros, CODING: tl.constexpr, DTYPE: tl.conste
 
 @triton.jit
 def _field(units, scales, zeros, FIELD: tl.constexpr, CODING: tl.constexpr, DTYPE: tl.constexpr):
+    if shortfall(CODING, DTYPE) != 1:
+        return _fp4_field(units, scales[FIELD * len(scales) // 4], FIELD)
+    else:
+        return _any_field(units, scales, zeros, FIELD, CODING, DTYPE)
+
+
+@triton.jit
+def _fp4_field(units, scale, FIELD: tl.constexpr):
+    """In bfloat16, which holds the scales of both MXFP4 and NVFP4 exactly."""
+    tiny = tl.inline_asm_elementwise(_fp4_assembly(FIELD), "=r,r", [units], tl.int16, is_pure=True, pack=2)
+    nothing = tl.zeros(units.shape, tl.bfloat16)
+    bias = tl.full(units.shape, 2.0**126 / shortfall("fp4", tl.bfloat16), tl.bfloat16)
+    factor = _fma(scale.to(tl.bfloat16)[:, :, None], bias, nothing)
+    return _fma(tiny.to(tl.bfloat16, bitcast=True), factor, nothing)
+
+
+@triton.constexpr_function
+def _fp4_assembly(field):
+    """One multiplication makes two copies of a code: for the sign, and for the exponent and mantissa."""
+    low = 4 * (field % 2)
+    code = f"shr.b32 t, $1, {8 * (field // 2)}; and.b32 t, t, {0xF000F << low};"
+    return f"{{ .reg .b32 t; {code} mul.lo.u32 t, t, {0x1040 >> low}; and.b32 $0, t, 0x81C081C0; }}"
+
+
+@triton.jit
+def _any_field(units, scales, zeros, FIELD: tl.constexpr, CODING: tl.constexpr, DTYPE: tl.constexpr):
     HALF: tl.constexpr = tl.bfloat16 if tl.bfloat16 == DTYPE else tl.float16  # both hold every code exactly
     BASE: tl.constexpr = -128 if CODING == "int8" else 128 if tl.bfloat16 == HALF else 1024
     values = _half_values(units, FIELD, CODING, HALF)
@@ -81,7 +113,7 @@ def _field(units, scales, zeros, FIELD: tl.constexpr, CODING: tl.constexpr, DTYP
 
 @triton.jit
 def _half_values(halfwords, FIELD: tl.constexpr, CODING: tl.constexpr, HALF: tl.constexpr):
-    """One field's numbers. Integers come with `_field`'s BASE added."""
+    """One field's numbers. Integers come with `_any_field`'s BASE added."""
     MANTISSA: tl.constexpr = 7 if tl.bfloat16 == HALF else 10
     WHOLE: tl.constexpr = 0x4300 if tl.bfloat16 == HALF else 0x6400  # the number whose last bit is worth 1
     BITS: tl.constexpr = 16 // fields(CODING)

@@ -4,7 +4,8 @@ Within a chunk, let G be the running sum of the log decays, and S the state befo
 to the state are then U - W S, where (I + A) [W, U] = beta [exp(G) K, V], and A is the part of
 beta exp(G_i - G_j) K K^T below the diagonal. W and U need no state, so only the scan is sequential.
 
-The packed form is: the numbers of short spans, long spans and tiles, then those items, four words each.
+The packed form is: the numbers of short spans, long spans and tiles, and where the links begin. Then come
+those items and the spans that continue others, four words each. An item's link is the span that continues it.
 """
 
 from dataclasses import dataclass
@@ -44,16 +45,22 @@ class Blocks(NamedTuple):
 
 
 def packed_states_limit(size: int) -> int:
-    return 4 + 4 * (size + size // _TILE_TOKENS + 1)  # a long span has two tokens or more
+    return 4 + 5 * (size + size // _TILE_TOKENS + 1)  # a long span has two tokens or more
 
 
 def pack_states(counts: Ints, states: Ints, size: int) -> Ints:
     spans = np.column_stack((counts.cumsum() - counts, counts, *states))
     is_long = counts > (1 if size > _RECURRENT_ONLY else size)
-    short, long = spans[~is_long], spans[is_long]
+    continues = np.append(False, states[0, 1:] == states[1, :-1])[: len(spans)]
+    short, long, later = spans[~is_long & ~continues], spans[is_long], spans[continues]
     long = long[np.argsort(-long[:, 1])]  # the longest scan decides when the kernel ends
     tiles = [(*span[:3], offset) for span in long.tolist() for offset in range(0, span[1], _TILE_TOKENS)]
-    parts = ([len(short), len(long), len(tiles), 0], short.ravel(), long.ravel(), np.ravel(tiles))
+    first_later = len(short) + len(long) + len(tiles)
+    items = np.where(continues, first_later + continues.cumsum(), (~is_long & ~continues).cumsum()) - 1
+    links = np.full(first_later + len(later), -1)
+    links[items[np.flatnonzero(continues) - 1]] = items[continues]
+    counted = [len(short), len(long), len(tiles), 4 + 4 * len(links)]
+    parts = (counted, short.ravel(), long.ravel(), np.ravel(tiles), later.ravel(), links)
     return np.concatenate(parts, dtype=np.int32, casting="unsafe")
 
 
@@ -214,36 +221,41 @@ def _step(
     in_key, in_value = columns < KEY_SIZE, columns < VALUE_SIZE
     cells, inside = keys * VALUE_SIZE + columns, (keys < KEY_SIZE) & in_value
     for job in range(tl.program_id(0), tl.load(packed) * HEADS, tl.num_programs(0)):
-        first, count, read, write = _item(packed + 4, job // HEADS)
-        head = job % HEADS
-        before = recurrence + (tl.maximum(0, read).to(tl.int64) * HEADS + head) * CELLS
-        after = recurrence + (write.to(tl.int64) * HEADS + head) * CELLS
-        prefetch(before + tl.minimum(32 * tl.arange(0, WIDTH * WIDTH // 32), CELLS - 1), PDL)
-        sources = _sources(
-            x, history, first, read, head, KEY_HEADS, HEADS, KEY_SIZE, VALUE_SIZE, TAPS, STRIDE
-        )
-        gains = tl.load(gain + columns, in_value, 0).to(tl.float32)
-        wait(PDL)
-        for at in range(count):
-            token = (first + at).to(tl.int64)
-            row, own = x + token * STRIDE + CHANNELS, head * VALUE_SIZE + columns
-            z = tl.load(row + own, in_value, 0)
-            q = _convolve_one(sources[0], in_key, taps, at, TAPS, STRIDE, OWN, CHANNELS)
-            k = _convolve_one(sources[1], in_key, taps, at, TAPS, STRIDE, OWN, CHANNELS)
-            v = _convolve_one(sources[2], in_value, taps, at, TAPS, STRIDE, OWN, CHANNELS)
-            beta, log_decay = _gates(row + HEADS * VALUE_SIZE, at >= 0, head, rates, step_bias, HEADS)
-            q, k = tl.trans(_unit(q)) * KEY_SIZE**-0.5, tl.trans(_unit(k))
-            state = tl.load(tl.where(at == 0, before, after) + cells, inside & ((read >= 0) | (at > 0)), 0)
-            state *= tl.exp(log_decay)
-            state += k * (beta * (v - tl.sum(state * k, 0)[None, :]))
-            tl.store(after + cells, state, inside)
-            y = _gated_norm(tl.sum(state * q, 0)[None, :], z, gains, eps, VALUE_SIZE)
-            tl.store(out + token * (HEADS * VALUE_SIZE) + own, y, in_value)
-            tl.debug_barrier()  # the next token reads what this one wrote
-        targets = _sources(
-            x, history, first, write, head, KEY_HEADS, HEADS, KEY_SIZE, VALUE_SIZE, TAPS, STRIDE
-        )
-        _remember(sources, targets, count, KEY_SIZE, VALUE_SIZE, WIDTH, TAPS, STRIDE)
+        item, head = job // HEADS, job % HEADS
+        while item >= 0:
+            first, count, read, write = _item(packed + 4, item)
+            item = tl.load(packed + tl.load(packed + 3) + item)
+            before = recurrence + (tl.maximum(0, read).to(tl.int64) * HEADS + head) * CELLS
+            after = recurrence + (write.to(tl.int64) * HEADS + head) * CELLS
+            prefetch(before + tl.minimum(32 * tl.arange(0, WIDTH * WIDTH // 32), CELLS - 1), PDL)
+            sources = _sources(
+                x, history, first, read, head, KEY_HEADS, HEADS, KEY_SIZE, VALUE_SIZE, TAPS, STRIDE
+            )
+            gains = tl.load(gain + columns, in_value, 0).to(tl.float32)
+            wait(PDL)
+            for at in range(count):
+                token = (first + at).to(tl.int64)
+                row, own = x + token * STRIDE + CHANNELS, head * VALUE_SIZE + columns
+                z = tl.load(row + own, in_value, 0)
+                q = _convolve_one(sources[0], in_key, taps, at, TAPS, STRIDE, OWN, CHANNELS)
+                k = _convolve_one(sources[1], in_key, taps, at, TAPS, STRIDE, OWN, CHANNELS)
+                v = _convolve_one(sources[2], in_value, taps, at, TAPS, STRIDE, OWN, CHANNELS)
+                beta, log_decay = _gates(row + HEADS * VALUE_SIZE, at >= 0, head, rates, step_bias, HEADS)
+                q, k = tl.trans(_unit(q)) * KEY_SIZE**-0.5, tl.trans(_unit(k))
+                state = tl.load(
+                    tl.where(at == 0, before, after) + cells, inside & ((read >= 0) | (at > 0)), 0
+                )
+                state *= tl.exp(log_decay)
+                state += k * (beta * (v - tl.sum(state * k, 0)[None, :]))
+                tl.store(after + cells, state, inside)
+                y = _gated_norm(tl.sum(state * q, 0)[None, :], z, gains, eps, VALUE_SIZE)
+                tl.store(out + token * (HEADS * VALUE_SIZE) + own, y, in_value)
+                tl.debug_barrier()  # the next token reads what this one wrote
+            targets = _sources(
+                x, history, first, write, head, KEY_HEADS, HEADS, KEY_SIZE, VALUE_SIZE, TAPS, STRIDE
+            )
+            _remember(sources, targets, count, KEY_SIZE, VALUE_SIZE, WIDTH, TAPS, STRIDE)
+            tl.debug_barrier()  # and so does the span that continues this one
     if tl.program_id(0) == 0:
         wait(PDL)
 

@@ -56,9 +56,9 @@ def product(
         "num_warps": tiles.warps, "num_stages": tiles.stages,
     }  # fmt: skip
     blocks = triton.cdiv(len(weight), tiles.rows)
-    if count == 1:
+    if tiles.tokens == 1:
         gain, eps = (None, 0.0) if norm is None else (norm.weight, norm.eps)
-        run(_gemv, (blocks,), x, weight, *scales, bias, gain, out, eps, **constants)
+        run(_gemv, (blocks, count), x, weight, *scales, bias, gain, out, eps, **constants)
     else:
         grid = (triton.cdiv(count, tiles.tokens), blocks)  # neighbours share a block of the weight in L2
         run(_gemm, grid, x, weight, *scales, bias, out, count, TOKENS=tiles.tokens, **constants)
@@ -134,8 +134,8 @@ def _gemv(
     ACTIVATION: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     let_next_start(PDL)
-    block = tl.program_id(0)
-    rows = weight_rows(block, WIDTH, ROWS, GATED)
+    block, token = tl.program_id(0), tl.program_id(1)
+    x, rows = x + token * DEPTH, weight_rows(block, WIDTH, ROWS, GATED)
     # A thread loads 16 bytes of x, and no more columns of narrower weights, or the two would not line up.
     steps = tl.max_contiguous(tl.arange(0, BLOCK), 128 // x.dtype.element_ty.primitive_bitwidth)[None, :]
     weight += rows[:, None].to(tl.int64) * DEPTH + steps
@@ -155,13 +155,13 @@ def _gemv(
             squares += values * values
             values *= tl.load(gain + start + steps, steps < DEPTH - start, 0).to(tl.float32)
         products += w.to(tl.float32) * values
-    only = tl.arange(0, 1)
+    only = token + tl.arange(0, 1)
     y = rescale(tl.sum(products, 1)[None, :], token_scales, only, row_scales, rows)
     if gain is not None:  # RMSNorm's divisor is one number, so it can come after the product
         y *= tl.rsqrt(tl.sum(squares) / DEPTH + eps)
     if bias is not None:
         y += tl.load(bias + rows).to(tl.float32)[None, :]
-    finish(y, out + only, only == 0, block, WIDTH, ACTIVATION, GATED, ADD)
+    finish(y, out + only * WIDTH, only >= 0, block, WIDTH, ACTIVATION, GATED, ADD)
 
 
 @triton.jit(do_not_specialize=["count"])

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .dequantize import fields, tile_values
+from .dequantize import fields, shortfall, tile_values
 from .gemm import finish
 from .launch import let_next_start, prefetch, wait
 
@@ -97,7 +97,7 @@ def multiply_grouped(
                 y, x_rows, live, order, codes, scales, zeros, rows, (first + nth) * PARTS + part,
                 HEIGHT, DEPTH, STORED, GROUP, CODING, BLOCK // PARTS, WHOLE,
             )  # fmt: skip
-    return y.T
+    return y.T * shortfall(CODING, x_rows.dtype.element_ty)
 
 
 @triton.jit
@@ -180,12 +180,13 @@ def widen_grouped(
 ):  # fmt: skip
     let_next_start(PDL)
     step, rows = tl.program_id(0), tile_rows(tl.program_id(1), HEIGHT, ROWS, False)
-    values = tile_values(
+    DTYPE: tl.constexpr = out.dtype.element_ty if row_scales is None else tl.float32
+    values = shortfall(CODING, DTYPE) * tile_values(
         _load_halfwords(codes, rows, step, STORED, CODING, BLOCK, STORED % BLOCK == 0),
         _load_groups(scales, rows, step, HEIGHT, STORED, GROUP, CODING, BLOCK, STORED % BLOCK == 0),
         _load_groups(zeros, rows, step, HEIGHT, STORED, GROUP, CODING, BLOCK, STORED % BLOCK == 0),
         CODING,
-        out.dtype.element_ty if row_scales is None else tl.float32,
+        DTYPE,
     )
     if row_scales is not None:
         values *= tl.load(row_scales + rows)[:, None]

@@ -57,9 +57,12 @@ def attend_latents(queries: Tensor, cache: Tensor, plan: Plan, scale: float, ran
         )  # fmt: skip
     blocks, decodes = (
         _split_blocks(query_heads, queries.element_size()),
-        min(count, max(len(plan.table), work.SPLITS_ONLY)),
+        work.most_in_splits(count, len(plan.table)),
     )
-    grid = (min(MOST_PROGRAMS, decodes + work.wanted_splits(heads)), triton.cdiv(query_heads, blocks.rows))
+    grid = (
+        min(MOST_PROGRAMS, decodes + work.wanted_splits(heads, count)),
+        triton.cdiv(query_heads, blocks.rows),
+    )
     run(
         _latent_splits, grid, *arguments, **constants,
         ROWS=blocks.rows, KEYS=blocks.keys, num_warps=blocks.warps, num_stages=blocks.stages,

@@ -59,12 +59,17 @@ def linear(
 
 
 def choose_tiles(count: int, rows: int, depth: int, itemsize: int, activated: bool) -> Tiles | None:
-    """One tile holds all the tokens. None is for products that are not bound by reading their weights."""
+    """None is for products that are not bound by reading their weights."""
     card = launch.card()
-    if count == 1:
+    # A router's matrix is so small that each token can read it from L2, for less than a launch of cuBLAS.
+    read_by_each = triton.next_power_of_2(count) * rows * depth * itemsize
+    if count == 1 or (rows <= 512 < depth and count <= 64 and read_by_each <= 12 << 20):
         return Tiles(1, 4, min(2048, triton.next_power_of_2(depth)), warps=4, stages=1)
-    if itemsize > 2 or rows < 24 * card.multiprocessors:  # the latter: too few tiles to occupy the card
+    if itemsize > 2:
         return None
+    if rows < 24 * card.multiprocessors:  # Too few of the tiles below to occupy the card.
+        small = count <= 16 and rows >= 12 * card.multiprocessors
+        return Tiles(16, 16, 256, warps=2, stages=6) if small else None
     if count <= 32 and card.hopper and 32 < rows / card.multiprocessors <= 64:
         return Tiles(64, 64, 128, warps=4, stages=6)  # tiles of 32 rows would need a second, half-empty wave
     if count <= 16:

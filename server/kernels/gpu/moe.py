@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..grouped import Grouped
+from ..grouped import BITS, Grouped
 from ..interface import Activation, Experts, Picks
 from ..quantized import Joined, Matrix, Quantized
 from . import grouped, launch, quantized
@@ -93,12 +93,10 @@ def _multiply_picks(
     picks_per_expert = count * top_k / len(lengths)
     tiles: Tiles | grouped.Tiles
     if isinstance(matrix, Grouped):
-        # Twice the average, so that most experts' weights are dequantized once.
-        tokens = triton.next_power_of_2(int(2 * triton.next_power_of_2(count) * top_k / len(lengths)))
-        tiles = grouped.gemm_tiles(min(tokens, 128), matrix, x.element_size())
+        tiles = _choose_grouped_tiles(triton.next_power_of_2(count) * top_k / len(lengths), matrix, x)
         weight, layout = grouped.operands(matrix)
         kernel, operands = _grouped_expert_gemm, (x, *weight, matrix.order)
-        constants |= layout | {"WGMMA": grouped.uses_wgmma(tiles)}
+        constants |= layout | {"WGMMA": grouped.uses_wgmma(tiles), "HALVINGS": 2 * (tiles.tokens > 64)}
     else:
         tiles = _choose_tiles(picks_per_expert, x.element_size())
         source, values, scales = (
@@ -111,6 +109,17 @@ def _multiply_picks(
         FIRST=first, TOKENS=tiles.tokens, ROWS=tiles.rows, BLOCK=tiles.depth, num_warps=tiles.warps,
         num_stages=tiles.stages, **constants,
     )  # fmt: skip
+
+
+def _choose_grouped_tiles(picks_per_expert: float, matrix: Grouped, x: Tensor) -> grouped.Tiles:
+    """Twice the average, so that most experts' weights are dequantized once."""
+    tokens = triton.next_power_of_2(int(2 * picks_per_expert))
+    tiles = grouped.gemm_tiles(min(tokens, 256), matrix, x.element_size())
+    if not launch.card().hopper or x.element_size() > 2 or tiles.tokens not in (8, 16, 128):
+        return tiles
+    # Narrow tiles even out the experts' unequal work, and a deep one reads memory in longer runs.
+    deep = tiles.tokens == 8 and BITS[matrix.coding] == 4 and matrix.stored_columns >= 2048
+    return tiles._replace(rows=64, warps=4, depth=512 if deep else tiles.depth)
 
 
 def _choose_tiles(picks_per_expert: float, itemsize: int) -> Tiles:
@@ -207,12 +216,11 @@ def _list_picks(ids, lengths, lists, count, TOP_K: tl.constexpr, BLOCK: tl.const
 
 @triton.jit
 def _find_piece(lengths, EXPERTS: tl.constexpr, TOKENS: tl.constexpr):
-    """This program's expert, or EXPERTS or more if it has none, and its places in that expert's list."""
+    """This program's expert, or EXPERTS or more if it has none, and its first place in that expert's list."""
     piece, experts = tl.program_id(1), tl.arange(0, triton.next_power_of_2(EXPERTS))
     pieces = tl.cdiv(tl.load(lengths + experts, experts < EXPERTS, 0), TOKENS)
     earlier = tl.cumsum(pieces, 0) <= piece
-    places = (piece - tl.sum(tl.where(earlier, pieces, 0))) * TOKENS + tl.arange(0, TOKENS)
-    return tl.sum(earlier.to(tl.int32)), places
+    return tl.sum(earlier.to(tl.int32)), (piece - tl.sum(tl.where(earlier, pieces, 0))) * TOKENS
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -225,8 +233,9 @@ def _expert_gemm(
     let_next_start(PDL)
     block = tl.program_id(0)
     wait(PDL)
-    expert, places = _find_piece(lengths + FIRST, EXPERTS, TOKENS)
+    expert, first = _find_piece(lengths + FIRST, EXPERTS, TOKENS)
     if expert < EXPERTS:
+        places = first + tl.arange(0, TOKENS)
         live = places < tl.load(lengths + FIRST + expert)
         picks = tl.load(lists + (FIRST + expert) * count + places, live, 0).to(tl.int64)
         rows = expert.to(tl.int64) * (2 * WIDTH if GATED else WIDTH) + weight_rows(block, WIDTH, ROWS, GATED)
@@ -242,30 +251,34 @@ def _grouped_expert_gemm(
     x, codes, scales, zeros, row_scales, order, bias, out, lengths, lists, count, FIRST: tl.constexpr,
     EXPERTS: tl.constexpr, PICKS_PER_ROW: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr,
     STORED: tl.constexpr, GROUP: tl.constexpr, CODING: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr,
-    BLOCK: tl.constexpr, WGMMA: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
-    PDL: tl.constexpr,
+    BLOCK: tl.constexpr, WGMMA: tl.constexpr, HALVINGS: tl.constexpr, ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     let_next_start(PDL)
     HEIGHT: tl.constexpr = 2 * WIDTH if GATED else WIDTH
     TABLE: tl.constexpr = (STORED + GROUP - 1) // GROUP * HEIGHT
     block = tl.program_id(0)
     wait(PDL)
-    expert, places = _find_piece(lengths + FIRST, EXPERTS, TOKENS)
-    if expert < EXPERTS:
-        live = places < tl.load(lengths + FIRST + expert)
-        picks = tl.load(lists + (FIRST + expert) * count + places, live, 0).to(tl.int64)
-        nth, rows = expert.to(tl.int64), tile_rows(block, WIDTH, ROWS, GATED)
-        y = multiply_grouped(
-            x + picks // PICKS_PER_ROW * DEPTH, live, order if order is None else order + nth * STORED,
-            codes + nth * (HEIGHT * STORED // fields(CODING)),
-            scales if scales is None else scales + nth * TABLE,
-            zeros if zeros is None else zeros + nth * TABLE,
-            rows, 0, (STORED + BLOCK - 1) // BLOCK, HEIGHT, DEPTH, STORED, GROUP, CODING, BLOCK, WGMMA,
-        )  # fmt: skip
-        finish_rows(
-            y, rows + nth * HEIGHT, row_scales, bias, out + picks * WIDTH, live, block,
-            WIDTH, ACTIVATION, GATED, False,
-        )  # fmt: skip
+    expert, first = _find_piece(lengths + FIRST, EXPERTS, TOKENS)
+    left, nth = tl.load(lengths + FIRST + expert, expert < EXPERTS, 0) - first, expert.to(tl.int64)
+    # Lists differ in length, and a piece takes the smallest tile that holds it.
+    for halved in tl.static_range(HALVINGS + 1):
+        holds = (halved == 0) | (left <= TOKENS >> halved)
+        if holds & (left > (0 if halved == HALVINGS else TOKENS >> halved + 1)):
+            places, rows = tl.arange(0, TOKENS >> halved), tile_rows(block, WIDTH, ROWS, GATED)
+            live = places < left
+            picks = tl.load(lists + (FIRST + expert) * count + first + places, live, 0).to(tl.int64)
+            y = multiply_grouped(
+                x + picks // PICKS_PER_ROW * DEPTH, live, order if order is None else order + nth * STORED,
+                codes + nth * (HEIGHT * STORED // fields(CODING)),
+                scales if scales is None else scales + nth * TABLE,
+                zeros if zeros is None else zeros + nth * TABLE,
+                rows, 0, (STORED + BLOCK - 1) // BLOCK, HEIGHT, DEPTH, STORED, GROUP, CODING, BLOCK, WGMMA,
+            )  # fmt: skip
+            finish_rows(
+                y, rows + nth * HEIGHT, row_scales, bias, out + picks * WIDTH, live, block,
+                WIDTH, ACTIVATION, GATED, False,
+            )  # fmt: skip
 
 
 @triton.jit

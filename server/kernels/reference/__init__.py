@@ -5,11 +5,13 @@ from .gated_delta import gated_delta, pack_states, packed_states_limit, plan_sta
 from .gemm import prepare
 from .latent_attention import attend_latents, store_latents
 from .layers import feed, linear, mix_experts, norm, sigmoid_gate
+from .lora import add_lora, pack_adapters, packed_adapters_limit
 from .rope import rotate_and_store
 from .routing import route, route_by_sigmoid
 from .sampling import sample
 
 __all__ = [
+    "add_lora",
     "attend",
     "attend_latents",
     "feed",
@@ -17,8 +19,10 @@ __all__ = [
     "linear",
     "mix_experts",
     "norm",
+    "pack_adapters",
     "pack_spans",
     "pack_states",
+    "packed_adapters_limit",
     "packed_spans_limit",
     "packed_states_limit",
     "plan_attention",

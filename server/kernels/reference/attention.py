@@ -67,7 +67,7 @@ def packed_spans_limit(heads: Heads, size: int) -> int:
 
 
 def plan_attention(
-    packed: Tensor, table: Tensor, positions: Tensor, heads: Heads, causal: bool
+    packed: Tensor, table: Tensor, positions: Tensor, heads: Heads, causal: bool, bounds: Tensor | None = None
 ) -> list[Group]:
     words = packed.numpy()
     rows, counts, first_keys, end_keys = words[1 : 1 + 4 * words[0]].reshape(4, -1)
@@ -95,7 +95,9 @@ def plan_attention(
                 first_slot=int(slots[0]) if (np.diff(slots) == 1).all() else None,
                 positions=own,
                 keys=keys,
-                last_keys=own if causal else last.repeat(count, axis=1),
+                last_keys=(own if bounds is None else bounds.numpy()[tokens])
+                if causal
+                else last.repeat(count, axis=1),
             )
         )
     return groups

@@ -13,6 +13,7 @@ from ..memory import KeysAndValues
 from ..rope import RopeTables
 from ..spec import Attention
 from ..weights import Weights
+from .pictures import rope_table
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +49,9 @@ class AttentionBlock:
             sinks=sinks,
         )
         own_heads = Heads(weights.share(query), weights.share(kv), size)
-        memory = KeysAndValues(own_heads, spec.window if spec.window < tables.context_length else 0)
+        memory = KeysAndValues(
+            own_heads, spec.window if spec.window < tables.context_length else 0, spec.whole_pictures
+        )
         return (GatedAttentionBlock if spec.gated else cls)(
             weights.kernels,
             source,
@@ -69,7 +72,7 @@ class AttentionBlock:
         scales = self.cache_scales if cache.dtype == FP8 else None
         written = cache if self.memory else cache[:, :, :0]
         queries = self.kernels.rotate_and_store(
-            qkv, written, batch.rope_positions, slots, self.rope, self.head_norms, scales
+            qkv, written, batch.rope_positions, slots, rope_table(self.rope, batch), self.head_norms, scales
         )
         y = self.kernels.attend(queries, cache, plan, self.scoring)
         return y if scales is None else y.mul_(scales[1])

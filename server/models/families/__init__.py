@@ -3,10 +3,11 @@
 from typing import Any, Protocol
 
 from ..quirks import Quirks
-from ..spec import DecoderSpec, EncoderDecoderSpec
+from ..spec import Spec
 from ..tensor_names import TensorNames
 from . import (
     baichuan,
+    bert,
     bloom,
     chatglm,
     deepseek_v3,
@@ -22,6 +23,7 @@ from . import (
     gpt_neo,
     gpt_neox,
     gpt_oss,
+    idefics3,
     llama,
     mistral,
     mistral3,
@@ -34,6 +36,8 @@ from . import (
     qwen3_5_moe,
     qwen3_moe,
     qwen3_next,
+    qwen3_vl,
+    roberta,
     starcoder2,
     t5,
 )
@@ -42,10 +46,10 @@ from . import (
 class Family(Protocol):
     """`config` is transformers' config of the text model, whose attributes differ by family.
 
-    A family may also have `QUIRKS`.
+    A family may also have `QUIRKS`, and `vision(config, spec)`, which takes the whole model's config.
     """
 
-    def spec(self, config: Any) -> DecoderSpec | EncoderDecoderSpec: ...
+    def spec(self, config: Any) -> Spec: ...
 
     def tensor_names(self, config: Any) -> TensorNames: ...
 
@@ -53,6 +57,7 @@ class Family(Protocol):
 # By config.json's model_type. Its `architectures` is not read, since the spelling has changed over time.
 FAMILIES: dict[str, Family] = {
     "baichuan": baichuan,
+    "bert": bert,
     "bloom": bloom,
     "chatglm": chatglm,
     "deepseek_v3": deepseek_v3,
@@ -71,6 +76,7 @@ FAMILIES: dict[str, Family] = {
     "gpt_neo": gpt_neo,
     "gpt_neox": gpt_neox,
     "gpt_oss": gpt_oss,
+    "idefics3": idefics3,
     "llama": llama,
     "ministral3": mistral3,
     "mistral": mistral,
@@ -86,8 +92,12 @@ FAMILIES: dict[str, Family] = {
     "qwen3_5_text": qwen3_5,
     "qwen3_moe": qwen3_moe,
     "qwen3_next": qwen3_next,
+    "qwen3_vl": qwen3_vl,
+    "qwen3_vl_text": qwen3_vl,
+    "roberta": roberta,
     "starcoder2": starcoder2,
     "t5": t5,
+    "xlm-roberta": roberta,
 }
 
 

@@ -1,5 +1,6 @@
 """Gemma 4's text model, alone or out of a multimodal checkpoint. Each size has some of its mechanisms."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -20,7 +21,8 @@ from ..spec import (
     require,
 )
 from ..tensor_names import Stored, TensorNames
-from . import gemma2, llama, qwen3, qwen3_moe
+from ..vision import Tile, Vision
+from . import gemma2, gemma3, llama, qwen3, qwen3_moe
 
 _QUERIES, _KEYS, _ = llama.QKV.modules
 _PARTS: dict[str, str | Stored] = {
@@ -40,6 +42,7 @@ _PARTS: dict[str, str | Stored] = {
     "layer_input_post_norm": "layers.{}.post_per_layer_input_norm",
     "layer_scale": Stored.bare("layers.{}.layer_scalar"),
 }
+_IMAGE = "<|image|>"
 
 
 def spec(config: Any) -> DecoderSpec:
@@ -66,6 +69,17 @@ def spec(config: Any) -> DecoderSpec:
         logit_softcap=config.final_logit_softcapping or 0.0,
         overflows_float16=True,
     )
+
+
+def vision(config: Any, spec: DecoderSpec) -> Vision:
+    def cut(processor: Any, made: Mapping[str, Any]) -> tuple[str, list[Tile]]:
+        tokens = int(made["num_soft_tokens_per_image"][0])
+        inputs = {name: made[name] for name in ("pixel_values", "image_position_ids")}
+        return f"<|image>{_IMAGE * tokens}<image|>", [Tile(inputs, tokens)]
+
+    both_ways = config.text_config.use_bidirectional_attention == "vision"
+    spec = gemma3.with_whole_pictures(spec, lambda attention: both_ways and attention.window > 0)
+    return Vision(spec, _IMAGE, _IMAGE, cut, filler=config.text_config.pad_token_id)
 
 
 def tensor_names(config: Any) -> TensorNames:

@@ -1,6 +1,7 @@
 """Qwen3.5 and Qwen3.6, alone or out of a multimodal checkpoint: Gated DeltaNet, with some gated attention."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,11 +9,13 @@ from torch import Tensor
 
 from ..spec import Attention, DecoderSpec, Dense, GatedDelta, Layer, Mixture, require
 from ..tensor_names import Stored, TensorNames
-from . import gemma, llama, qwen3
+from ..vision import Vision
+from . import gemma, llama, qwen3, qwen3_vl
 
 DELTA = "layers.{}.linear_attn"
 PREFIX = r"(model\.|language_model\.)+"
 UNUSED = r"(^|\.)(visual|mtp)\."
+PREDICTOR = "mtp."
 
 
 def spec(config: Any) -> DecoderSpec:
@@ -20,7 +23,12 @@ def spec(config: Any) -> DecoderSpec:
 
 
 def tensor_names(config: Any) -> TensorNames:
-    return TensorNames(parts(config), PREFIX, UNUSED)
+    return TensorNames(parts(config), PREFIX, UNUSED, PREDICTOR)
+
+
+def vision(config: Any, spec: DecoderSpec) -> Vision:
+    config.vision_config.deepstack_visual_indexes = []  # Its encoder has no such outputs.
+    return qwen3_vl.vision(config, spec, sections=(11, 11, 10))
 
 
 def outline(config: Any, feed_forwards: Sequence[Dense | Mixture]) -> DecoderSpec:
@@ -39,7 +47,12 @@ def outline(config: Any, feed_forwards: Sequence[Dense | Mixture]) -> DecoderSpe
             config.linear_conv_kernel_dim,
         ),
     }
-    return llama.outline(config, map(Layer, [mixers[kind] for kind in config.layer_types], feed_forwards))
+    spec = llama.outline(config, map(Layer, [mixers[kind] for kind in config.layer_types], feed_forwards))
+    if getattr(config, "mtp_num_hidden_layers", 1) != 1 or getattr(
+        config, "mtp_use_dedicated_embeddings", False
+    ):
+        return spec
+    return replace(spec, predictor=Layer(mixers["full_attention"], feed_forwards[-1]))
 
 
 def parts(config: Any) -> dict[str, str | Stored]:
@@ -51,7 +64,9 @@ def parts(config: Any) -> dict[str, str | Stored]:
         queries, gates = rows[:end].unflatten(0, (heads.query, 2, -1)).unbind(1)
         return torch.cat((queries.flatten(0, 1), rows[end:], gates.flatten(0, 1)))
 
-    return gemma.with_offset_norms(llama.PARTS | qwen3.HEAD_NORMS) | {
+    norms = {f"predictor_{name}_norm": f"pre_fc_norm_{name}" for name in ("embedding", "hidden")}
+    return gemma.with_offset_norms(llama.PARTS | qwen3.HEAD_NORMS | norms) | {
+        "predictor_join": "fc",
         "qkv": Stored(llama.QKV.modules, convert=gates_last),
         "delta_in": Stored(tuple(f"{DELTA}.in_proj_{name}" for name in ("qkv", "z", "b", "a"))),
         "delta_convolution": f"{DELTA}.conv1d",

@@ -7,6 +7,7 @@ from ..tensor_names import Stored, TensorNames
 from . import qwen3_5, qwen3_moe
 
 _SHARED = "layers.{}.mlp.shared_expert"
+vision = qwen3_5.vision
 
 
 def spec(config: Any) -> DecoderSpec:
@@ -15,7 +16,8 @@ def spec(config: Any) -> DecoderSpec:
 
 
 def tensor_names(config: Any) -> TensorNames:
-    return TensorNames(qwen3_5.parts(config) | expert_parts(config), qwen3_5.PREFIX, qwen3_5.UNUSED)
+    parts = qwen3_5.parts(config) | expert_parts(config)
+    return TensorNames(parts, qwen3_5.PREFIX, qwen3_5.UNUSED, qwen3_5.PREDICTOR)
 
 
 def mixture(config: Any, renormalize: bool) -> Mixture:

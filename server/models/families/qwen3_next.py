@@ -27,4 +27,4 @@ def tensor_names(config: Any) -> TensorNames:
 
     inputs = Stored((f"{qwen3_5.DELTA}.in_proj_qkvz", f"{qwen3_5.DELTA}.in_proj_ba"), convert=by_kind)
     parts = qwen3_5.parts(config) | qwen3_5_moe.expert_parts(config) | {"delta_in": inputs}
-    return TensorNames(parts, llama.PREFIX, qwen3_5.UNUSED)
+    return TensorNames(parts, llama.PREFIX, qwen3_5.UNUSED, qwen3_5.PREDICTOR)

@@ -13,10 +13,10 @@ from ...generation import texts, validation
 from ...generation.call import Call
 from ...generation.model import ServedModel
 from ...generation.query import Query
-from ...text.conversation import Chat, Tool, ToolCall
+from ...text.conversation import Chat, Image, Tool, ToolCall
 from .. import chats, statuses
 from ..bodies import Fields, Integer, Many
-from ..chats import AgentApi, History, NamedSchema
+from ..chats import NO_URLS, AgentApi, History, NamedSchema, read_image
 from ..reply import Reply
 from .events import MessageWriter, signed_thought
 
@@ -80,13 +80,22 @@ class Block(Fields):
                 f"{place}.content", self.content
             )
             return "\n".join(filter(None, (self.title, self.context, self.source.data, inner)))
-        problem = f"is a block of {quote(self.type)} type; only text is supported here, and no image or file"
-        raise invalid(place, problem)
+        raise invalid(place, f"is a block of {quote(self.type)} type, which is not supported here")
 
-    def result(self, place: str) -> str:
+    def as_part(self, place: str) -> str | Image:
+        if self.type != "image":
+            return self.as_text(place)
+        if self.source is None or self.source.type != "base64":
+            raise invalid(f"{place}.source", f"must be of type base64, as {NO_URLS}")
+        return read_image(self.source.data, place.rpartition(".")[2])
+
+    def result(self, place: str) -> list[str | Image]:
         """Templates have no flag for a call that failed."""
-        text = _text(f"{place}.content", self.content)
-        return f"Error: {text}" if self.is_error and not text.lower().startswith("error") else text
+        parts = [block.as_part(f"{place}.content[{index}]") for index, block in enumerate(self.content)]
+        text = parts[0] if parts and isinstance(parts[0], str) else ""
+        if self.is_error and not text.lower().startswith("error"):
+            parts[: bool(text)] = [f"Error: {text}"]
+        return parts
 
 
 Blocks = Annotated[Many[Block], BeforeValidator(_as_blocks)]
@@ -118,7 +127,7 @@ class Turn(Fields):
                 for at, block in run:
                     history.add(at, "tool", block.result(at), block.tool_use_id)
             else:
-                history.add(place, self.role, "\n".join(block.as_text(at) for at, block in run))
+                history.add(place, self.role, [block.as_part(at) for at, block in run])
 
 
 class ToolItem(Fields):

@@ -71,12 +71,12 @@ class ToolChoice(Named):
 class Item(Named):
     type: str = ""
     role: Literal["user", "assistant", "system", "developer"] | None = None
-    content: Content = ""
-    summary: Content = ""
+    content: Content = ()
+    summary: Content = ()
     call_id: str = ""
     arguments: str = ""
     input: str = ""
-    output: Content = ""
+    output: Content = ()
     tools: Many[ToolItem] = Field(default_factory=list)
 
     def add_to(self, history: History, place: str) -> None:
@@ -84,7 +84,11 @@ class Item(Named):
             case "message" | "" if self.role:
                 history.add(place, "system" if self.role == "developer" else self.role, self.content)
             case "reasoning":
-                history.add_thought(place, self.content or self.summary)
+                texts = (
+                    "\n".join(p for p in parts if isinstance(p, str))
+                    for parts in (self.content, self.summary)
+                )
+                history.add_thought(place, next(filter(None, texts), ""))
             case "function_call":
                 history.add_call(place, ToolCall(self.call_id, self.shown_name, self.arguments or "{}"))
             case "custom_tool_call":

@@ -1,5 +1,6 @@
 """The parser's first stage: parts the thought from the answer, with one result however the text is cut."""
 
+import copy
 from collections.abc import Sequence
 from enum import Enum, auto
 
@@ -96,6 +97,11 @@ class ThoughtReader:
         self._detokenizer = detokenizer
         self._sign = format.closing[0].encode()  # Every marker starts with it.
         self._undecided = 0  # tokens that may be part of an opening marker
+
+    def copy(self, detokenizer: Detokenizer) -> "ThoughtReader":
+        other = copy.copy(self)
+        other.parser, other._detokenizer = copy.copy(self.parser), detokenizer
+        return other
 
     def add(self, ids: Sequence[int]) -> tuple[str, str]:
         parser, at, thought, answer = self.parser, 0, [], []

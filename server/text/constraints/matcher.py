@@ -61,7 +61,7 @@ class Matcher:
             raise self._explain("cannot be enforced")
 
     def copy(self) -> "Matcher":
-        """For another answer under the same grammar, before this one has begun."""
+        """One that goes on by itself from here: for a draft, or for another answer."""
         other = copy.copy(self)
         other._matcher = self._matcher.deep_copy()
         return other

@@ -2,8 +2,9 @@
 
 # ruff: noqa: RUF071  (the prefixes are of markers, not of paths)
 
+import copy
 from os.path import commonprefix
-from typing import Protocol
+from typing import Protocol, Self
 
 from ..answers.recognition import AnswerFormat
 from ..answers.thoughts import Place, ThoughtReader
@@ -16,6 +17,8 @@ class Masks(Protocol):
     def mask(self) -> bytes: ...
 
     def advance(self, token: int) -> None: ...
+
+    def copy(self) -> Self: ...
 
 
 class ThoughtLimit:
@@ -38,6 +41,13 @@ class ThoughtLimit:
             nexts.append(commonprefix([thought.aside_opening, format.calls.forms[0]]))
         self._endings = [tokenizer.encode(thought.closing + thought.next_message + n, False) for n in nexts]
         self._begun: list[list[int]] = []  # the rest of each ending that is being written
+
+    def copy(self) -> Self:
+        other = copy.copy(self)
+        other.inner = self.inner and self.inner.copy()
+        other._detokenizer = copy.copy(self._detokenizer)
+        other._reader = self._reader.copy(other._detokenizer)
+        return other
 
     def advance(self, token: int) -> None:
         if self.inner is not None:
