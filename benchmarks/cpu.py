@@ -5,11 +5,13 @@ this process, on the same prompts. The two take turns, and every figure is a med
 """
 
 import argparse
+import inspect
 import random
 import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -47,6 +49,14 @@ _HYBRID = {
     "num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 256, "linear_num_key_heads": 16,
     "linear_num_value_heads": 16, "tie_word_embeddings": True,
 }  # fmt: skip
+_QUESTIONS = [
+    "Why is the sky blue?",
+    "Give me three tips for a first job interview.",
+    "Write a short story about a lighthouse keeper.",
+    "What should I cook tonight with rice and eggs?",
+    "How does a vaccine work?",
+    "Plan a weekend in Lisbon for me.",
+]
 _chance = random.Random(0)
 
 
@@ -229,11 +239,41 @@ def threads(where: str, neighbour: Callable[[], AbstractContextManager[None]]) -
     )
 
 
+def speculation() -> Iterator[Row]:
+    """The same answers from two servers, in turns. A time runs from the call to its end."""
+    code = inspect.getsource(spread) + "\n\n" + inspect.getsource(seconds) + "\n\n" + inspect.getsource(start)
+    tasks = {
+        "editing code": [
+            f"Rename `seconds` to `time_of` in this code. Reply with all of the code.\n\n```python\n{code}```"
+        ],
+        "chat": _QUESTIONS,
+    }
+    with serve(Settings.model) as plain, serve(Settings.model, "--speculate", "ngram") as drafting:
+        for name, questions in tasks.items():
+            times, answers = {plain: 0.0, drafting: 0.0}, {}
+            usage: Counter[str] = Counter()
+            for turn, question in enumerate(questions * (6 // len(questions))):
+                chat = {"messages": [{"role": "user", "content": question}]}
+                for server in list(times)[:: 1 if turn % 2 else -1]:
+                    time.sleep(_SETTLE_SECONDS)
+                    began = time.perf_counter()
+                    answers[server] = server.generate(chat=chat, max_new_tokens=240, cache_salt=str(turn))
+                    times[server] += time.perf_counter() - began
+                assert answers[plain].text == answers[drafting].text or torch.float32 != _DTYPE
+                usage.update({field.name: value for field, value in answers[drafting].usage.ListFields()})
+            yield (
+                f"Speed with `--speculate ngram`, {name}",
+                f"{times[plain] / times[drafting]:.2f}x; {usage['accepted_draft_tokens']} of "
+                f"{usage['draft_tokens']} drafts accepted, in {usage['generated_tokens']} tokens",
+            )
+
+
 PARTS: dict[str, Callable[[], Iterator[Row]]] = {
     "one_stream": partial(throughput, 1, 15),
     "many_streams": partial(throughput, 16, 5),
     "first_token": first_token,
     "hybrid": hybrid,
+    "speculation": speculation,
     "memory": memory,
     "aborts": aborts,
     "own_cores": partial(threads, "alone", nullcontext),

@@ -62,6 +62,9 @@ def kinds(server):
         "gRPC oversized: 8 of 8M messages, gzipped": lambda: ended(
             rough.compressed(server, bomb, AUTHORIZED)
         ),
+        "gRPC oversized: 8 health checks of 16 MB, gzipped": lambda: ended(
+            rough.compressed(server, bomb, (), method=rough.CHECK)
+        ),
         "gRPC oversized: 8 of 17 MiB": rpc(8, prompt="a" * (17 << 20)),
         "gRPC oversized: 8 prompts of 8 MB": rpc(8, prompt="a" * 8_000_000),
         "gRPC oversized: 8 of 4M ids": rpc(8, tokens={"ids": [1] * 4_000_000}, **cut),

@@ -18,9 +18,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
+from safetensors.torch import save_file
 from slotline.client import Client
 from slotline.client._bench.workloads import built_in, random_ids
 
+from tests.models import seeing
 from tests.serving import serve_process
 from tests.telemetry.collector import Collector
 
@@ -32,11 +35,13 @@ SHAPES = Path(__file__).with_name("shapes")
 BASE = "llama-3.1-8b"
 # The arguments of `slotline bench`, for the runs that are more than a workload's name.
 URGENT = "chat, beside a higher priority"
+ADAPTED, IMAGE = "steady, eight adapters", "an image"
 VARIANTS = {
+    ADAPTED: "{folder}/adapted.jsonl --concurrency 64",
     URGENT: "chat",
     "chat, sampled": "chat --temperature 0.8 --top-p 0.9",
     "steady, aborts": "steady --abort-every 0.05 --requests 160",
-    "steady, a tenth constrained": "{constrained} --concurrency 64",
+    "steady, a tenth constrained": "{folder}/constrained.jsonl --concurrency 64",
 }
 SERVERS = {
     BASE: [
@@ -55,6 +60,8 @@ SERVERS = {
     "text": ["chat", "steady", "steady, a tenth constrained"],
     "fp8": ["single", "chat", "steady"],
     "int8": ["single", "chat"],
+    "ngram": ["chat"],
+    "lora": ["steady", ADAPTED],
     "fp8-cache": ["chat"],
     "llama-3.1-8b-w4a16": ["single", "few", "steady", "chat"],
     "qwen3-32b-fp8": ["single", "few", "steady"],
@@ -64,7 +71,7 @@ SERVERS = {
     "gemma-2-9b": ["single"],
     "pythia-6.9b": ["single"],
     "qwen3-30b-a3b": ["single"],
-    "qwen3.5-9b": ["single", "few", "steady", "agent"],
+    "qwen3.5-9b": ["single", "few", "steady", "agent", IMAGE],
     "qwen3.5-35b-a3b": ["single"],
     "gpt-oss-20b": ["single", "few", "steady"],
     "gpt-oss-120b": ["single"],
@@ -76,6 +83,7 @@ SERVERS = {
 FLAGS = {
     "fp8": ["--quantize", "fp8"],
     "int8": ["--quantize", "int8"],
+    "ngram": ["--speculate", "ngram"],
     "fp8-cache": ["--quantize", "fp8", "--kv-dtype", "fp8"],
 }
 # So many items that an answer cannot end before its length limit.
@@ -102,13 +110,21 @@ def measure(name: str, folder: Path, flags: list[str], environment: dict[str, st
     if URGENT in SERVERS[name]:
         (folder / "keys").write_text("batch\nurgent\n")
         flags = [*flags, "--api-key-file", str(folder / "keys")]
+    if ADAPTED in SERVERS[name]:
+        flags = [*flags, "--lora-dir", str(save_adapters(folder))]
+    if IMAGE in SERVERS[name]:
+        seeing.save_tokenizer(folder / "words", seeing.QWEN_NAMES, seeing.QWEN_IMAGE)
+        flags = [*flags, "--tokenizer", str(folder / "words")]
     for start, runs in starts.items():
         began = time.monotonic()
         with serve_process(SHAPES / shape, "--random-weights", *flags, env=environment) as server:
             seconds, slots = round(time.monotonic() - began, 1), server.health().load.total_kv_slots
             yield {"server": name, "run": start, "seconds": seconds, "kv_slots": slots}
             for run in runs:
-                arguments = VARIANTS.get(run, run).format(constrained=folder / "constrained.jsonl").split()
+                if run == IMAGE:
+                    yield {"server": name, "run": run, **time_images(server.target)}
+                    continue
+                arguments = VARIANTS.get(run, run).format(folder=folder).split()
                 command = [sys.executable, "-m", "slotline.server", "bench", *arguments, "--json"]
                 command += ["--target", server.target, "--api-key", "batch"]
                 with ThreadPoolExecutor(1) as pool:
@@ -117,6 +133,48 @@ def measure(name: str, folder: Path, flags: list[str], environment: dict[str, st
                 figures = json.loads(printed.result()) | urgent
                 del figures["model"], figures["workload"]
                 yield {"server": name, "run": run, **figures}
+
+
+def save_adapters(folder: Path) -> Path:
+    """Eight of rank 16 on every matrix, and `steady` with each request for one of them."""
+    config = json.loads((SHAPES / BASE / "config.json").read_text())
+    hidden, inner = config["hidden_size"], config["intermediate_size"]
+    keys = hidden // config["num_attention_heads"] * config["num_key_value_heads"]
+    shapes = {f"self_attn.{name}": (hidden, keys if name in "kv" else hidden) for name in "qkvo"}
+    shapes |= {"mlp.gate": (hidden, inner), "mlp.up": (hidden, inner), "mlp.down": (inner, hidden)}
+    for number in range(8):
+        (own := folder / "adapters" / f"a{number}").mkdir(parents=True)
+        tensors = {
+            f"base_model.model.model.layers.{layer}.{name}_proj.lora_{half}.weight": torch.randn(shape) * 0.02
+            for layer in range(config["num_hidden_layers"])
+            for name, (depth, height) in shapes.items()
+            for half, shape in (("A", (16, depth)), ("B", (height, 16)))
+        }
+        save_file(tensors, own / "adapter_model.safetensors")
+        (own / "adapter_config.json").write_text(json.dumps({"r": 16, "lora_alpha": 16}))
+    with (folder / "adapted.jsonl").open("w") as file:
+        for number, request in enumerate(built_in("steady", 32000, "adapted").requests):
+            line = {"token_ids": list(request.tokens.ids), "max_new_tokens": request.max_new_tokens}
+            print(json.dumps(line | {"model": f"a{number % 8}"}), file=file)
+    return folder / "adapters"
+
+
+def time_images(target: str) -> Row:
+    """From sending a new JPEG of 1024 by 1024 pixels to its first token. The first is not counted."""
+    waits = []
+    with Client(target) as client:
+        for seed in range(8):
+            data = seeing.encoded(seeing.noise(seed, 256, 256).resize((1024, 1024)), "JPEG", quality=90)
+            began = time.monotonic()
+            answer = client.generate(
+                [{"role": "user", "parts": [{"image": {"data": data}}]}], max_new_tokens=1
+            )
+            waits.append(round(1e3 * (time.monotonic() - began), 1))
+    return {
+        "ttft_p50_ms": float(np.median(waits[1:])),
+        "first_ms": waits[0],
+        "prompt_tokens": answer.usage.prompt_tokens,
+    }
 
 
 def time_first_tokens(target: str, done: Callable[[], bool]) -> Row:
