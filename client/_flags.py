@@ -25,8 +25,13 @@ def flag(name: str, help: str, **settings: Any) -> Any:
     return typer.Option(name, envvar=variable, help=help, **settings)
 
 
+def read_path(text: str) -> Path:
+    """No shell has expanded the ~ in a variable, or in --flag=~/file."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111 - which raises for ~nobody
+
+
 def _existing_file(text: str) -> Path:
-    if not (path := Path(os.path.expanduser(text))).is_file():  # noqa: PTH111 - which raises for ~nobody
+    if not (path := read_path(text)).is_file():
         raise typer.BadParameter(f"{text} is not a file.")
     return path
 

@@ -49,9 +49,11 @@ def summary(health: pb.HealthResponse) -> str:
     rows = {"state": _state(health), "version": health.version, "model": model.name}
     if model.context_length:
         rows["model"] += f" ({model.architecture}, {model.dtype} on {model.device})"
+        rows["tasks"] = ", ".join(model.tasks) + (", with images" if model.accepts_images else "")
+        rows["adapters"] = ", ".join(model.adapters)
         rows["context"] = f"{model.context_length:,} tokens"
         rows["requests"] = f"{load.running_requests:,} running, {load.waiting_requests:,} waiting"
         rows["KV slots"] = (
             f"{load.free_kv_slots:,} of {load.total_kv_slots:,} free, {load.cached_kv_slots:,} of them cached"
         )
-    return "\n".join(f"{name:<10}{value}" for name, value in rows.items())
+    return "\n".join(f"{name:<10}{value}" for name, value in rows.items() if value)

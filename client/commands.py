@@ -13,6 +13,8 @@ from ._flags import Common, client_command, file_flag, flag
 commands = typer.Typer()
 
 _UINT32 = {"min": 0, "max": 2**32 - 1, "metavar": "N"}
+# Not --model, whose variable would be that of `slotline serve`'s MODEL.
+Adapter = Annotated[str | None, flag("--adapter", "One of the server's LoRA adapters.", metavar="NAME")]
 MaxNewTokens = Annotated[
     int | None, flag("--max-new-tokens", "The longest answer. Default: the rest of the context.", **_UINT32)
 ]
@@ -39,6 +41,7 @@ def generate(
     common: Common,
     prompt: Annotated[str, typer.Argument(help="The text to continue, or - to read standard input.")],
     chat: Annotated[bool, flag("--chat", "Send the prompt as a user's message, to be answered.")] = False,
+    adapter: Adapter = None,
     max_new_tokens: MaxNewTokens = None,
     temperature: Temperature = None,
     top_p: TopP = None,
@@ -83,6 +86,7 @@ def generate(
     request = generate_request(
         [{"role": "user", "content": text}] if chat else text,
         {
+            "model": adapter,
             "max_new_tokens": max_new_tokens,
             "stop": stop,
             "request_id": request_id,
@@ -116,6 +120,7 @@ def chat(
     image: Annotated[
         list[Path] | None, file_flag("--image", "Goes with the first message. May be repeated.")
     ] = None,
+    adapter: Adapter = None,
     max_new_tokens: MaxNewTokens = None,
     temperature: Temperature = None,
     top_p: TopP = None,
@@ -128,7 +133,10 @@ def chat(
     from ._chat import converse
     from ._health import require_serving
 
-    if not require_serving(common, 0).model.has_chat_template:
+    model = require_serving(common, 0).model
+    if model.tasks and "generate" not in model.tasks:
+        raise CommandError(f"{model.name} can {' and '.join(model.tasks)}, and cannot chat")
+    if not model.has_chat_template:
         raise CommandError(
             "this model has no chat template: use `slotline generate`, or serve --chat-template"
         )
@@ -138,6 +146,7 @@ def chat(
             common,
             system,
             [path.read_bytes() for path in image or ()],
+            model=adapter,
             max_new_tokens=max_new_tokens,
             temperature=temperature,
             top_p=top_p,

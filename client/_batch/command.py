@@ -1,27 +1,20 @@
 """The command's flags. It calls the HTTP port, so it has none of those that only gRPC needs."""
 
 import functools
-import os
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from .._errors import CommandError
-from .._flags import flag
+from .._flags import flag, read_path
 
-
-def _path(text: str) -> Path:
-    """No shell has expanded the ~ in a variable, or in --flag=~/file."""
-    return Path(os.path.expanduser(text))  # noqa: PTH111 - which raises for ~nobody
-
-
-_file = functools.partial(flag, metavar="FILE", parser=_path)
+_file = functools.partial(flag, metavar="FILE", parser=read_path)
 _seconds = functools.partial(flag, metavar="SECONDS", min=0)
 
 
 def batch(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="The requests, one a line.", parser=_path)],
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="The requests, one a line.", parser=read_path)],
     output: Annotated[Path, _file("--output", "The results. A rerun adds to it.")],
     url: Annotated[str, flag("--url", "The server's HTTP address.", metavar="http://HOST:PORT")],
     concurrency: Annotated[int, flag("--concurrency", "Requests kept in flight.", min=1)] = 256,

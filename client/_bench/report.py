@@ -23,6 +23,8 @@ _TOTALS = {
     "prompt_tokens": "prompt tokens",
     "cached_prompt_tokens": "  from the cache",
     "output_tokens": "output tokens",
+    "draft_tokens": "draft tokens",
+    "accepted_draft_tokens": "  accepted",
     "messages": "messages",
     "preemptions": "preemptions",
 }
@@ -57,6 +59,9 @@ def figures(outcomes: list[Outcome], aborts: list[float] | None) -> Figures:
     }
     if any(trace.constrained for trace in traces):
         result |= _percentiles("free_tpot", _per_token([trace for trace in traces if not trace.constrained]))
+    if drafted := sum(trace.draft_tokens for trace in traces):
+        accepted = sum(trace.accepted_draft_tokens for trace in traces)
+        result |= {"draft_tokens": drafted, "accepted_draft_tokens": accepted}
     if aborts is not None:
         result |= {"aborts": len(aborts), **_percentiles("abort", aborts)}
     return {key: value and round(value, 3) for key, value in result.items()}

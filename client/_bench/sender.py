@@ -45,6 +45,8 @@ class Trace:
     output_tokens: int
     preemptions: int
     constrained: bool = False
+    draft_tokens: int = 0
+    accepted_draft_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -150,4 +152,6 @@ class Sender:
             received,
             usage.preemptions,
             constrained=due is None,
+            draft_tokens=usage.draft_tokens,
+            accepted_draft_tokens=usage.accepted_draft_tokens,
         )

@@ -20,6 +20,7 @@ import uvloop
 from .. import limits
 from ..errors import StartupError
 from ..generation.generator import State
+from ..generation.model import ServedModel
 from ..telemetry import logs
 from .library_defaults import set_library_defaults
 from .settings import Settings
@@ -92,17 +93,29 @@ def _on_ready(server: "Server", started: float) -> None:
     )
 
 
-def _example(server: "Server") -> str:
-    model = server.generator.loaded_model()
+def _example_call(model: ServedModel) -> tuple[str, dict[str, object]]:
+    """A method that this model serves, and a request for it."""
+    question = "Why is the sky blue?"
+    if model.info.task != "generate" and model.tokenizer is None:  # Only HTTP takes ids to embed.
+        return "InferenceService/Health", {}
+    if model.info.task == "embed":
+        return "EmbeddingService/Embed", {"texts": [question]}
+    if model.info.task == "rerank":
+        documents = ["Cats sleep a lot.", "The sky is blue because air scatters blue light."]
+        return "EmbeddingService/Rerank", {"query": question, "documents": documents}
     request: dict[str, object]
     if model.chat_template is not None:
-        request = {"chat": {"messages": [{"role": "user", "content": "Why is the sky blue?"}]}}
+        request = {"chat": {"messages": [{"role": "user", "content": question}]}}
     elif model.tokenizer is not None:
         request = {"prompt": "The sky is"}
     else:
         request = {"tokens": {"ids": [1, 2, 3]}}
     request["max_new_tokens"] = min(64, model.info.context_length // 2)
-    method = "slotline.v1.InferenceService/GenerateStream"
+    return "InferenceService/GenerateStream", request
+
+
+def _example(server: "Server") -> str:
+    method, request = _example_call(server.generator.loaded_model())
     tls = server.settings.tls
     flags = ["-plaintext"] if tls is None else ["-cacert", "CA_FILE"]
     if tls is not None and tls.client_ca is not None:
@@ -111,4 +124,4 @@ def _example(server: "Server") -> str:
         flags += ["-H", "authorization: Bearer KEY"]
     if server.settings.caller_header is not None:
         flags += ["-H", f"{server.settings.caller_header}: NAME"]
-    return shlex.join(["grpcurl", *flags, "-d", json.dumps(request), server.address, method])
+    return shlex.join(["grpcurl", *flags, "-d", json.dumps(request), server.address, f"slotline.v1.{method}"])

@@ -30,6 +30,8 @@ class Scripted(inference_pb2_grpc.InferenceServiceServicer):
             cached_prompt_tokens=1,
             generated_tokens=count,
             preemptions=2,
+            draft_tokens=5,
+            accepted_draft_tokens=3,
         )
         yield pb.GenerateResponse(finish_reason=pb.FINISH_REASON_LENGTH, usage=usage)
 

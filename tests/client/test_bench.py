@@ -112,6 +112,7 @@ def test_one_closed_loop_spans_the_processes(slotline, scripted):
 
     assert started.count(started[0]) == 1
     assert (run["requests"], run["output_tokens"], run["messages"], run["preemptions"]) == (10, 200, 100, 20)
+    assert (run["draft_tokens"], run["accepted_draft_tokens"]) == (50, 30)
     assert [request.max_new_tokens for request in scripted.requests] == [16] * 2 + [20] * 10
     assert len({tuple(request.tokens.ids) for request in scripted.requests}) == 12
     sampling = {(r.sampling.temperature, r.sampling.top_p, r.stopping.ignore_eos) for r in scripted.requests}

@@ -1,6 +1,7 @@
 import json
 
 import pytest
+from slotline.client._health import summary
 from slotline.v1 import inference_pb2 as pb
 
 from .scripted import PATIENCE
@@ -39,6 +40,13 @@ def test_a_constraint_that_cannot_be_sent_is_one_line(slotline, scripted, tmp_pa
         assert complaint in result.stderr
 
 
+@pytest.mark.parametrize("command", ["generate a", "chat"])
+def test_an_adapter_is_chosen_by_its_own_flag(slotline, scripted, command):
+    for flags in (["--adapter", "sql"], []):
+        slotline(scripted, *command.split(), *flags, input="a", env={"SLOTLINE_MODEL": "/what/is/served"})
+    assert [request.model for request in scripted.requests] == ["sql", ""]
+
+
 def test_abort(slotline, smol, client):
     with client.stream("one,", request_id="job", max_new_tokens=3000, ignore_eos=True) as stream:
         next(stream)
@@ -64,6 +72,14 @@ def test_health(slotline, smol):
     result = slotline(smol, "health")
     assert result.exit_code == 0
     assert "4,096 of 4,096 free" in result.stdout
+
+
+def test_health_lists_tasks_and_adapters():
+    model = pb.ModelInfo(
+        context_length=8, tasks=["generate"], accepts_images=True, adapters=["sql", "support"]
+    )
+    lines = summary(pb.HealthResponse(model=model)).splitlines()
+    assert lines[2:4] == ["tasks     generate, with images", "adapters  sql, support"]
 
 
 def test_health_waits_for_serving_but_not_for_a_failed_server(slotline, scripted):

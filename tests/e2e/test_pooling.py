@@ -2,6 +2,7 @@
 
 import json
 import random
+import shlex
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -11,9 +12,12 @@ import pytest
 import torch
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from slotline.client import Client
+from slotline.server.app.process import _example
 from slotline.server.checkpoints.checkpoint import Checkpoint
+from slotline.server.cli import app
 from slotline.server.errors import StartupError
 from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification, AutoTokenizer
+from typer.testing import CliRunner
 
 from tests.models.direct import edited_copy
 from tests.models.tiny import LLAMA, tiny
@@ -181,6 +185,24 @@ def test_on_a_gpu(tmp_path, model_type, mode):
     for parameter in model.parameters():
         parameter.data = parameter.data.to(dtype)
     assert (found - exact).abs().mean() <= 1.5 * (expected() - exact).abs().mean()
+
+
+@pytest.mark.parametrize("name", ["mini", "marco"])
+def test_the_logs_example_is_a_call_that_the_model_serves(request, name):
+    server = request.getfixturevalue(name)
+    *_, data, target, method = shlex.split(_example(server.server))
+    assert (target, method.partition("/")[0]) == (server.target, "slotline.v1.EmbeddingService")
+    response = getattr(server.client, method.partition("/")[2].lower())(**json.loads(data))
+    if name == "mini":
+        assert vectors(response).shape == (1, 384)
+    else:
+        assert [ranking.index for ranking in response.results] == [1, 0]
+
+
+def test_the_commands_say_what_the_model_can_do(mini):
+    health, chat = (CliRunner().invoke(app, [name, "--target", mini.target]) for name in ("health", "chat"))
+    assert "\ntasks     embed\n" in health.stdout and "adapters" not in health.stdout
+    assert (chat.exit_code, chat.stderr) == (1, f"error: {MINI} can embed, and cannot chat\n")
 
 
 def test_openais_client(mini):
