@@ -6,13 +6,15 @@ import socket
 import subprocess
 import tempfile
 from contextlib import contextmanager
+from pathlib import Path
 
 import grpc
 import pytest
 
 from tests.e2e.helpers import ENDLESS
-from tests.interop.programs import ROOT, find
+from tests.interop.programs import ROOT, find, run
 from tests.interop.replicas import FLAGS, ID, Proxy, abort_all, outcomes, running, spread, traffic
+from tests.manual import commands
 from tests.serving import PATIENCE, Connection, joined, serve_process, wait_until
 
 pytestmark = pytest.mark.interop
@@ -29,6 +31,11 @@ class HAProxy(Proxy):
             admin.sendall(line.encode() + b"\n")
             return admin.makefile().read()
 
+    def drain_a(self):
+        """With the manual's command."""
+        (line,) = (line for _, line in commands() if "state drain" in line)
+        run("sh", "-c", line, cwd=Path(self._admin_socket).parent)
+
     def wait_for(self, name, column, value):
         """Waits for a value in a replica's row of the statistics."""
 
@@ -43,7 +50,7 @@ class HAProxy(Proxy):
 def haproxy(a, b):
     # A socket's path is limited to about 100 bytes, which pytest's folders can pass.
     with socket.create_server(("127.0.0.1", 0)) as listener, tempfile.TemporaryDirectory() as folder:
-        env = {"LISTEN": f"fd@{listener.fileno()}", "ADMIN_SOCKET": f"{folder}/admin"}
+        env = {"LISTEN": f"fd@{listener.fileno()}", "ADMIN_SOCKET": f"{folder}/haproxy.sock"}
         for name, replica in (("A", a), ("B", b)):
             env[name], env[f"{name}_PORT"] = replica.target.split(":")
             env[f"{name}_HTTP_PORT"] = replica.http.split(":")[1]
@@ -105,7 +112,7 @@ def test_draining_at_the_proxy_first_fails_no_call(proxy, a):
     on_a, on_b = spread(proxy, a)
     with traffic(proxy) as wait_for_answers:
         wait_for_answers("a")
-        proxy.command("set server replicas/a state drain")
+        proxy.drain_a()
         proxy.wait_for("a", "scur", len(on_a))  # No call is still on its way there.
         a.stop()
         proxy.wait_for("a", "status", "DOWN")
