@@ -53,8 +53,6 @@ def load_tokenizer(checkpoint: "Checkpoint", name: str | None, trust_remote_code
         wrapped = _from_pretrained(files, settings, corrections, checkpoint.config, trust_remote_code)
         if hasattr(wrapped, "backend_tokenizer"):
             quirks.repair_tokenizer(wrapped.backend_tokenizer)
-        if not wrapped.chat_template and files.has("chat_template.json"):  # where a processor keeps it
-            wrapped.chat_template = files.json("chat_template.json").get("chat_template")
         _name_bos_and_eos(wrapped, settings, checkpoint.config)
         encoder = isinstance(checkpoint.spec, EncoderDecoderSpec) or checkpoint.pooling is not None
         tokenizer = Tokenizer(wrapped, quirks, _add_bos(settings | corrections), encoder)
