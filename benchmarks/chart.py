@@ -4,7 +4,7 @@ from typing import Any
 
 # Output tokens a second on one H100 80GB HBM3: (vLLM 0.26, the limit). docs/performance.md has the method.
 REFERENCE = {
-    ("llama-3.1-8b", "single"): (154, 203),
+    ("llama-3.1-8b", "single"): (160, 203),
     ("llama-3.1-8b", "few"): (1_031, 1_325),
     ("llama-3.1-8b", "chat"): (11_548, 14_447),
     ("llama-3.1-8b", "steady"): (3_721, 4_524),
