@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from slotline.client._flags import read_path
 from slotline.client.program import new_program
 from typer.core import TyperCommand
 
@@ -46,15 +47,10 @@ class LogFormat(StrEnum):
     json = "json"
 
 
-def _path(text: str) -> Path:
-    """No shell has expanded the ~ in a variable, or in --flag=~/file."""
-    return Path(os.path.expanduser(text))  # noqa: PTH111 - which raises for ~nobody
-
-
 def _flag(name: str, metavar: str | None, text: str, **checks: Any) -> Any:
     variable = "SLOTLINE_" + name.upper().replace("-", "_")
     if metavar in ("FILE", "DIR"):
-        checks["parser"] = _path
+        checks["parser"] = read_path
     return typer.Option(f"--{name}", metavar=metavar, help=text, envvar=variable, **checks)
 
 
@@ -185,7 +181,7 @@ def serve(
     except ValueError as error:
         raise typer.BadParameter(str(error), param_hint="--cors-origin") from None
     if listen.startswith("unix:~"):
-        listen = f"unix:{_path(listen.removeprefix('unix:'))}"
+        listen = f"unix:{read_path(listen.removeprefix('unix:'))}"
     placement = torchrun.placement()
     if placement and placement.processes != tensor_parallel:
         raise typer.BadParameter(

@@ -107,10 +107,7 @@ class Checkpoint:
 
 def _image_settings(files: Files) -> dict[str, Any]:
     """transformers 5 saves them inside the processor's file, and earlier versions in one of their own."""
-    newer, older = (
-        files.json(name) if files.has(name) else {}
-        for name in ("processor_config.json", "preprocessor_config.json")
-    )
+    newer, older = map(files.optional_json, ("processor_config.json", "preprocessor_config.json"))
     return newer.get("image_processor") or older
 
 

@@ -101,6 +101,9 @@ class Files:
             raise StartupError(f"{path} must hold a JSON object.")
         return content
 
+    def optional_json(self, name: str) -> dict[str, Any]:
+        return self.json(name) if self.has(name) else {}
+
 
 def _open_repository(name: str, revision: str | None, signs: Sequence[str]) -> Files:
     try:

@@ -35,10 +35,9 @@ def read_pooling(files: Files, config: Any, spec: Spec) -> Pooling | None:
         modules = {module.type.rpartition(".")[2]: module.path for module in listed}
         if "Pooling" not in modules and not isinstance(spec, EncoderSpec):
             return None
-        length = _optional(files, "tokenizer_config.json").get("model_max_length")
-        own = _optional(files, "sentence_bert_config.json") | _optional(
-            files, "config_sentence_transformers.json"
-        )
+        length = files.optional_json("tokenizer_config.json").get("model_max_length")
+        own = files.optional_json("sentence_bert_config.json")
+        own |= files.optional_json("config_sentence_transformers.json")
         settings = _Settings.model_validate(own | {"model_max_length": length})
     except ValidationError as error:
         raise StartupError(
@@ -70,10 +69,6 @@ def read_pooling(files: Files, config: Any, spec: Spec) -> Pooling | None:
         min(settings.model_max_length or spec.context_length, spec.context_length)
     )
     return Pooling(mode, "Normalize" in modules, longest, settings.do_lower_case, prompts)
-
-
-def _optional(files: Files, name: str) -> dict[str, Any]:
-    return files.json(name) if files.has(name) else {}
 
 
 def _mode(files: Files, name: str, has_prompts: bool) -> str:

@@ -83,8 +83,10 @@ class LoadedWeights:
         matrix = self.matrix(part, layer, shape, split)
         weight = self.kernels.prepare(matrix) if isinstance(matrix, Tensor) else matrix
         fields = (self.kernels, weight, biases, norm, activation, gated)
+        if self._adapters is None:
+            return Linear(*fields)
         wanted = self._wanted(part, layer, "weight", shape, split)
-        if self._adapters is None or not (heights := self._heights(wanted, shape[0], split)):
+        if not (heights := self._heights(wanted, shape[0], split)):
             return Linear(*fields)
         lora = self._adapters.add(wanted, heights, self.dtype, self.device)
         return AdaptedLinear(*fields, lora=lora, selection=self._adapters.selection)

@@ -29,8 +29,9 @@ class InferenceService:
     async def Generate(self, request: pb.GenerateRequest, exchange: Exchange) -> pb.GenerateResponse:
         response, texts, thoughts = pb.GenerateResponse(), [], []
         async with self._call(request, exchange, stream=False) as call:
+            name = self._answering(request)
             async for delta in call:
-                response.MergeFrom(write_delta(delta, call.id, self._answering(request)))
+                response.MergeFrom(write_delta(delta, call.id, name))
                 texts.append(delta.text)
                 thoughts.append(delta.reasoning)
         response.text, response.reasoning = "".join(texts), "".join(thoughts)

@@ -39,16 +39,14 @@ class Tokenizer:
         return "".join(template.values()) if isinstance(template, dict) else template
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        if self.backend is None:
-            ids = list(self.wrapped.convert_tokens_to_ids(self.wrapped.tokenize(text)))
-        else:  # Only the batch calls release the GIL.
-            ids = self.backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        (ids,) = self.encode_bare([text])
         return self.prefix + ids + self.suffix if add_special_tokens else ids
 
     def encode_bare(self, texts: list[str]) -> list[list[int]]:
         """Without the tokens that go around each."""
         if self.backend is None:
-            return [self.encode(text, add_special_tokens=False) for text in texts]
+            return [list(self.wrapped.convert_tokens_to_ids(self.wrapped.tokenize(text))) for text in texts]
+        # Only the batch calls release the GIL.
         return [encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     def offsets(self, text: str) -> list[int] | None:

@@ -46,7 +46,7 @@ def load_tokenizer(checkpoint: "Checkpoint", name: str | None, trust_remote_code
         raise StartupError(f"--tokenizer {name} has none of {', '.join(_SIGNS)}.")
     # Calls come one text at a time from our own threads, so the library's pool would only add a hop.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    settings = files.json(_SETTINGS) if _SETTINGS in present else {}
+    settings = files.optional_json(_SETTINGS)
     try:
         quirks = quirks_of(checkpoint.config.model_type, settings.get("tokenizer_class") or "")
         corrections = quirks.tokenizer_settings(settings, present)
