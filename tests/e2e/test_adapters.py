@@ -90,6 +90,14 @@ def test_fused_transposed_and_reordered_matrices(tmp_path, family):
         assert_merged([ask(server, "", ids(0, 30))], merged)
 
 
+def test_an_adapter_beside_full_weights_is_applied_to_them(tmp_path):
+    merged = save_adapter(tiny("llama"), tmp_path, **KINDS["all"])
+    shutil.copytree(tiny("llama").folder, tmp_path, dirs_exist_ok=True)
+    setting(base_model_name_or_path=str(tmp_path / "absent"))(tmp_path)
+    with serving(tmp_path, "cpu", 200) as server:
+        assert_merged([ask(server, "", ids(0, 30))], merged)
+
+
 def test_two_ranks_over_a_quantized_base(tmp_path):
     base = copy.deepcopy(tiny("llama").oracle)
     for name, parameter in base.named_parameters():
