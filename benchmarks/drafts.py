@@ -15,6 +15,7 @@ from slotline.server.checkpoints.checkpoint import Checkpoint
 from slotline.server.engine.options import EngineOptions
 from slotline.server.engine.request import Report, Request
 from slotline.server.engine.scheduler import drafts
+from slotline.server.engine.scheduler.step import Sequence
 from slotline.server.engine.startup import build_engine
 
 CONTEXTS, TOKENS = (128, 16_000), 100
@@ -26,14 +27,12 @@ def main(shape: str) -> None:
     engine.start(reports.put)
 
     def step_ms(context: int, drafted: int) -> float:
-        times = []
-        with (
-            mock.patch.object(drafts.NgramDrafter, "offer", lambda self, sequence, most: min(most, drafted)),
-            mock.patch.object(
-                drafts.NgramDrafter, "draft", lambda self, lengths: {s: [0] * n for s, n in lengths.items()}
-            ),
-            mock.patch.object(drafts, "_MOST_MISSES", 0),
-        ):
+        def wrong_guess(sequence: Sequence, most: int) -> list[int]:
+            search(sequence, most)  # for its cost
+            return [0] * min(most, drafted)
+
+        times, search = [], drafts._continuation
+        with mock.patch.multiple(drafts, _continuation=wrong_guess, _MOST_MISSES=0):
             engine.submit(Request([1000 + at % 9000 for at in range(context)], TOKENS + 10))
             while not (report := reports.get()).endings:
                 times += [time.perf_counter()] * len(report.tokens)

@@ -70,7 +70,7 @@ SERVERS = {
     "qwen2.5-7b": ["single"],
     "gemma-2-9b": ["single"],
     "pythia-6.9b": ["single"],
-    "qwen3-30b-a3b": ["single"],
+    "qwen3-30b-a3b": ["single", "few", "steady", "agent"],
     "qwen3.5-9b": ["single", "few", "steady", "agent", IMAGE],
     "qwen3.5-35b-a3b": ["single"],
     "gpt-oss-20b": ["single", "few", "steady"],

@@ -34,7 +34,8 @@ from .runner.runner import Runner
 from .runner.sampler import Sampler
 from .runner.worker import Worker
 from .scheduler.drafts import Drafter, NgramDrafter, Speculation
-from .scheduler.scheduler import Limits, Scheduler
+from .scheduler.scheduler import Scheduler
+from .scheduler.step_sizes import StepSizes
 
 if TYPE_CHECKING:
     from ..checkpoints.images import ImageEncoder
@@ -52,6 +53,7 @@ def build_engine(checkpoint: Checkpoint, options: EngineOptions, ranks: Ranks | 
         images = _load_images(checkpoint, options, worker)
         sizes = _make_ready(worker, options, ranks, runner.rehearse, images, sees=images is not None)
         info = _describe(checkpoint, worker, sizes.slots, images)
+        experts = isinstance(checkpoint.spec, DecoderSpec) and checkpoint.spec.has_experts
 
         def new_scheduler() -> Scheduler:
             cache = Cache(
@@ -61,7 +63,7 @@ def build_engine(checkpoint: Checkpoint, options: EngineOptions, ranks: Ranks | 
                 options.prefix_cache,
                 info.adapters.slots if info.adapters else 0,
             )
-            return Scheduler(Limits(info.max_running, info.step_tokens), cache, speculation)
+            return Scheduler(info.max_running, StepSizes(info.step_tokens, experts), cache, speculation)
 
         if device.type == "cuda" and not warmup.run_worst_case(runner, new_scheduler(), info):
             raise StartupError(
@@ -144,13 +146,6 @@ def _load_images(checkpoint: Checkpoint, options: EngineOptions, worker: Worker)
     images = ImageEncoder(checkpoint, checkpoint.vision, worker.model.dtype, worker.device)
     if not (options.random_weights or images.load(TensorFiles(checkpoint.files))):
         return None
-    if worker.model.memory.whole_pictures and (least := images.largest().tokens + worker.rows.count) > len(
-        worker.hidden
-    ):
-        raise StartupError(
-            f"This model computes an image in one step, beside the running requests. Give --step-tokens "
-            f"{least} or more, lower --max-running, or serve with --no-images."
-        )
     worker.features, images.between_layers = Features(images), lambda: worker.between_layers()
     return images
 
@@ -189,12 +184,16 @@ def _make_ready(
         # A step with pictures runs outside the graphs, and cannot use their memory.
         working_bytes += warmup.compile_kernels(worker, rehearse, copies=1 + sees)
     least_chunk = 0
-    if images is not None:
+    if images is not None and (on_gpu or worker.model.memory.whole_pictures):
         largest = images.largest()
-        working_bytes += (
-            warmup.encoder_bytes(lambda: images.encode(largest), len(worker.hidden)) if on_gpu else 0
-        )
         least_chunk = largest.tokens * worker.model.memory.whole_pictures
+        if (least := least_chunk + worker.rows.count) > len(worker.hidden):
+            raise StartupError(
+                f"This model computes an image in one step, beside the running requests. Give --step-tokens "
+                f"{least} or more, lower --max-running, or serve with --no-images."
+            )
+        if on_gpu:
+            working_bytes += warmup.encoder_bytes(lambda: images.encode(largest), len(worker.hidden))
     free = hardware.free_bytes(worker.device) // (ranks.sharers if ranks else 1)
     sizes = sizing.size_pools(worker, options, free, working_bytes, least_chunk)
     if ranks:

@@ -174,6 +174,10 @@ class DecoderSpec(Spec):
     predictor: Layer | None = None  # its multi-token prediction layer
     rope_axes: tuple[int, ...] = ()  # for each pair: 1 follows a picture's rows, 2 its columns, and 0 neither
 
+    @property
+    def has_experts(self) -> bool:
+        return not all(isinstance(layer.feed_forward, Dense) for layer in self.layers)
+
 
 @dataclass(frozen=True, kw_only=True)
 class EncoderDecoderSpec(Spec):

@@ -11,8 +11,9 @@ from slotline.server.engine.cache.cache import Cache
 from slotline.server.engine.cache.pools import PoolSizes
 from slotline.server.engine.request import Accepted, Score
 from slotline.server.engine.runner.batch import HostBatch, lay_out
-from slotline.server.engine.scheduler.scheduler import Limits, Scheduler
+from slotline.server.engine.scheduler.scheduler import Scheduler
 from slotline.server.engine.scheduler.step import StepResult
+from slotline.server.engine.scheduler.step_sizes import StepSizes
 from slotline.server.kernels.interface import POSITIONS, ROPE_POSITIONS, SLOTS, TOKENS
 from slotline.server.models.memory import KeysAndValues, Memory, State
 
@@ -38,9 +39,10 @@ def new_scheduler(
     prefix_cache=True,
     speculation=None,
     adapter_slots=0,
+    experts=False,
 ):
     cache = Cache(memory, PoolSizes(slots, window_slots, states), step_tokens, prefix_cache, adapter_slots)
-    return Scheduler(Limits(rows, step_tokens), cache, speculation)
+    return Scheduler(rows, StepSizes(step_tokens, experts), cache, speculation)
 
 
 class Fault(Exception):

@@ -90,7 +90,7 @@ def test_a_higher_priority_takes_only_the_memory_that_it_needs(pool):
     scheduler = new_scheduler(20_000, 64, 512, **pool)
     for _ in range(60):
         submit(scheduler, 200, 200, priority=-1)
-    for _ in range(40):
+    for _ in range(80):
         advance(scheduler)
     assert scheduler.has_waiting
     urgent = submit(scheduler, 1000, 200)
@@ -123,7 +123,7 @@ def test_a_lower_prioritys_backlog_does_not_lengthen_the_steps_of_a_higher_one()
     submit(scheduler, 90_000, 5)
     submit(scheduler, 10, 2, priority=1)
     sizes = [sum(end - start for _, start, end in advance(scheduler).chunks) for _ in range(3)]
-    assert sizes == [1024, 1023, 8192]
+    assert sizes == [256, 255, 8192]
 
 
 def test_small_calls_pass_one_that_waits_for_slots_but_not_for_ever():

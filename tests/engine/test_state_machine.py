@@ -55,7 +55,7 @@ def nodes_below(node):
         yield from nodes_below(child)
 
 
-def check_ownership(scheduler):
+def check_ownership(scheduler, row_count):
     """Every pool adds up, and the tree's counts are true."""
     cache = scheduler._cache
     tree, running = cache._tree, list(scheduler._running)
@@ -70,7 +70,7 @@ def check_ownership(scheduler):
     assert tree.unlocked_slots == sum(len(node.slots) for node in nodes if not node.locks)
     assert tree.shared_slots == sum(len(node.slots) for node in nodes if node.locks > 1)
     rows = scheduler._free_rows + [sequence.row for sequence in running]
-    assert sorted(rows) == list(range(scheduler._limits.rows))
+    assert sorted(rows) == list(range(row_count))
 
     kept = cache._snapshots._held
     assert set(kept) == {node for node in nodes if node.pinned}
@@ -110,6 +110,7 @@ class World:
             window, states = chance.choice([0, 1, 3, 9, 9]), chance.random() < 0.4
             self.memory = memory_of(window, states, short_length=chance.choice([0, 0, 18]))
         self.slots = chance.choice([48, 64, 200])
+        self.rows = rows
         self.step_tokens = rows + (26 if encoder else chance.choice([0, 5, 40]))
         drafter = chance.choice([None, Guesser(chance), Guesser(chance), drafts.NgramDrafter()])
         self.scheduler = new_scheduler(
@@ -184,7 +185,7 @@ class World:
         )
         assert all(end > sequence.encoded for sequence, _, end in step.chunks)
         self.check_order(step)
-        check_ownership(self.scheduler)
+        check_ownership(self.scheduler, self.rows)
         for newcomer, _, cached in step.admitted:
             self.seen["hits on snapshots"] += bool(cached and self.scheduler._cache._rolling)
             self.seen["catching up"] += cached < newcomer.matched
@@ -229,7 +230,7 @@ class World:
             self.engine._read_inbox(timeout=0)
             self.engine._step()
             assert self.runner.violations == []
-            check_ownership(self.scheduler)
+            check_ownership(self.scheduler, self.rows)
             check_lanes(self.scheduler)
             if not self.to_come and self.scheduler.idle and self.engine._inbox.empty():
                 self.engine._report()

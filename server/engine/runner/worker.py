@@ -136,12 +136,13 @@ class Worker:
             self.adapters.install(slot, words)
         program = self._adapted if len(batch.adapters) else self._decoder
         self._loaded = [self._upload(program, batch, self._decoder_plans)]
-        self._batches = [batch]
+        self._next = batch
         if batch.encoder is not None:
             self._loaded.insert(0, self._upload(self._encoder, batch.encoder, self._encoder_plans))
 
     def run(self) -> None:
-        batch = self._batches.pop()  # It may hold pixels or an adapter, which must not outlive the step.
+        batch = self._next
+        del self._next  # It may hold pixels or an adapter, which must not outlive the step.
         tokens = sum(part.inputs.shape[1] for part in (batch, batch.encoder) if part is not None)
         self._seen = self._see(batch) if batch.pictures.size else None
         try:

@@ -131,12 +131,12 @@ class Policy:
     def heads(self) -> list[Sequence]:
         return [lane.waiting[0] for lane in self._lanes.values() if lane.waiting]
 
-    def backlog(self, prefills: list[Sequence]) -> int:
-        """The highest priority's prompt tokens. A lower one's must not make the steps long for it."""
+    def backlog(self, prefills: list[Sequence]) -> tuple[list[Sequence], int]:
+        """The highest priority's prefills and waiting tokens. A lower one's must not lengthen its steps."""
         lanes = [lane for lane in self._lanes.values() if lane.running or lane.waiting]
         top = max((lane.priority for lane in lanes), default=0)
-        started = sum(s.known - s.computed for s in prefills if s.request.priority == top)
-        return started + sum(lane.waiting_tokens for lane in lanes if lane.priority == top)
+        started = [s for s in prefills if s.request.priority == top]
+        return started, sum(lane.waiting_tokens for lane in lanes if lane.priority == top)
 
     def _settle(self, wanting: dict[_Lane, list[Sequence]]) -> None:
         """No lane stays behind the least served of those that want more, so idleness earns no credit."""

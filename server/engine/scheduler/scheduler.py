@@ -1,7 +1,6 @@
 """Decides what each step computes, and owns the rows. The cache says what fits, and the policy who goes."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from itertools import count
 
 from ..cache.cache import Cache
@@ -10,25 +9,17 @@ from .admission import Forecast, Headroom, OutputLengths
 from .drafts import Speculation, accept_drafts
 from .policy import Policy
 from .step import Chunk, Sequence, Step, StepResult, advance_constraints
-
-_SHORT_STEP = 1024  # tokens: long enough to keep a GPU's matrix units busy
-_TILE = 256  # step sizes that are multiples of this waste no part of a GEMM's tiles
-
-
-@dataclass(frozen=True)
-class Limits:
-    rows: int
-    step_tokens: int
+from .step_sizes import StepSizes
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, cache: Cache, speculation: Speculation | None = None) -> None:
-        self._limits = limits
+    def __init__(self, rows: int, sizes: StepSizes, cache: Cache, speculation: Speculation | None) -> None:
+        self._sizes = sizes
         self._cache = cache
         self._speculation = speculation
         self._lengths = OutputLengths()
         self._headroom = Headroom(cache.total_slots)
-        self._free_rows = list(reversed(range(limits.rows)))
+        self._free_rows = list(reversed(range(rows)))
         self._arrivals = count()
         self._live: dict[Request, Sequence] = {}
         self._running: dict[Sequence, None] = {}  # in order of admission
@@ -136,13 +127,10 @@ class Scheduler:
             self._end(sequence, Outcome.FAILED, error)
 
     def _step_size(self, decodes: int, prefills: list[Sequence]) -> int:
-        """Long steps stall the streams that are decoding, so they are kept for a deep backlog of prompts."""
         if not prefills and not self._policy.waiting:
             return decodes
-        backlog = self._policy.backlog(prefills) // (4 if decodes else 1)
         least = max(map(self._cache.least_chunk, self._policy.heads() + prefills), default=0)
-        wanted = max(_SHORT_STEP, decodes + max(decodes, backlog, least))
-        return min(self._limits.step_tokens, wanted + -wanted % _TILE)
+        return self._sizes.choose(decodes, *self._policy.backlog(prefills), least)
 
     def _admit(self, step: Step, head: Sequence, tokens: int) -> bool:
         """Starts it if it can, if need be in the place of others. `tokens` are for it and the decodes."""
@@ -172,6 +160,7 @@ class Scheduler:
             self._forecast = None
         cache.start(head)
         policy.start(head)
+        self._sizes.record(head)
         self._running[head], head.row = None, self._free_rows.pop()
         step.admitted.append(Chunk(head, 0, head.computed))
         self._report.admitted[head.request] = head.computed

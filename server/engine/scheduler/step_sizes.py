@@ -1,0 +1,35 @@
+"""How many tokens a step may compute.
+
+A step of decodes only waits for the weights to arrive, so a small piece of a prompt joins it almost for free.
+A long step stalls every stream, and leaves nothing to join the steps that follow. So while streams are
+decoding, prompts are spread over a few steps.
+"""
+
+from .step import Sequence
+
+# Tokens: about where a GPU's products stop waiting for the weights. An expert multiplies only a few of them.
+_SHORTEST, _SHORTEST_WITH_EXPERTS = 256, 1024
+_LONGEST_SHARE = 3 / 8  # of the limit, while streams are decoding
+_SPREAD = 4  # steps
+_TILE = 128  # step sizes that are multiples of this waste no part of a GEMM's tiles
+_RECENT_PROMPTS = 4
+
+
+class StepSizes:
+    def __init__(self, limit: int, experts: bool) -> None:
+        self._limit = limit
+        self._shortest = _SHORTEST_WITH_EXPERTS if experts else _SHORTEST
+        self._uncached = 1.0  # the share of recent prompts' tokens that had to be computed
+
+    def record(self, admitted: Sequence) -> None:
+        self._uncached += (1 - admitted.computed / admitted.known - self._uncached) / _RECENT_PROMPTS
+
+    def choose(self, decodes: int, started: list[Sequence], waiting_tokens: int, least_chunk: int) -> int:
+        """What has been computed of a prompt still counts, so that its pieces do not get ever smaller."""
+        begun = sum(s.known - min(s.matched, s.computed) for s in started)
+        tokens = begun + waiting_tokens
+        if decodes:
+            backlog = begun + waiting_tokens * self._uncached
+            tokens = int(min(backlog / _SPREAD, _LONGEST_SHARE * self._limit - decodes))
+        wanted = max(self._shortest, decodes + max(decodes, tokens, least_chunk))
+        return min(self._limit, wanted + -wanted % _TILE)
