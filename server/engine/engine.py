@@ -4,7 +4,8 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any
@@ -28,7 +29,8 @@ class Engine:
         self.info = info
         # When the thread last made progress or left idleness, by time.monotonic(); None while it is idle.
         self.busy_since: float | None = None
-        self.slack = Slack()
+        self.launching = False  # whether it is doing work that an asynchronous device may have to wait for
+        self._slack = Slack()
         self._scheduler = scheduler
         self._runner = runner
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
@@ -58,9 +60,9 @@ class Engine:
             with self._runner.thread_context():
                 while not self._stopping:
                     if self._scheduler.idle and not self._steps:
-                        self._report()
-                        self.busy_since = None
-                        self._read_inbox(timeout=None)
+                        with self._waiting("idle"):
+                            self.busy_since = None
+                            self._read_inbox(timeout=None)
                     else:
                         self._delay_planning()
                         self._read_inbox(timeout=0)
@@ -76,14 +78,13 @@ class Engine:
 
     def _delay_planning(self) -> None:
         """Plans late, so that a request that arrives during a step joins the next, and not the one after."""
-        if not self._launches or self._scheduler.has_waiting or not (seconds := self.slack.affordable()):
+        if not self._launches or self._scheduler.has_waiting or not (seconds := self._slack.affordable()):
             return
-        with self._runner.phase("slack"):
-            self._report()
+        with self._waiting("slack"):
             began = time.monotonic()
             while not self._scheduler.has_waiting and (left := began + seconds - time.monotonic()) > 0:
                 self._read_inbox(left)
-            self.slack.spend(time.monotonic() - began)
+            self._slack.spend(time.monotonic() - began)
 
     def _step(self) -> None:
         with self._runner.phase("plan"):
@@ -115,7 +116,6 @@ class Engine:
 
     def _finish_until(self, left: int) -> None:
         while len(self._launches) > left:
-            self._report()
             try:
                 self._wait_for(self._launches[0])
                 result = self._runner.read(self._launches.popleft())
@@ -128,14 +128,23 @@ class Engine:
 
     def _wait_for(self, launch: Launch) -> None:
         late, began = self._runner.asynchronous, time.monotonic()
-        with self._runner.phase("wait"):
+        with self._waiting("wait"):
             if self._steps[0].serial:  # It is short, and the device is idle until this thread wakes.
                 late = False
                 launch.wait()
             while not launch.done():
                 late = False
                 self._read_inbox(_POLL_SECONDS)
-        self.slack.record(late, waited=time.monotonic() - began)
+        self._slack.record(late, waited=time.monotonic() - began)
+
+    @contextmanager
+    def _waiting(self, phase: str) -> Iterator[None]:
+        """It reports first. The loop then works alone, and not in turns with this thread."""
+        self.launching = False
+        self._report()
+        with self._runner.phase(phase):
+            yield
+        self.launching = self._runner.asynchronous
 
     def _recover(self, error: Exception) -> None:
         log.error("A step failed", exc_info=error)
@@ -165,7 +174,6 @@ class Engine:
             self._report()
 
     def _report(self) -> None:
-        """Called just before this thread waits. The loop then works alone, and not in turns with it."""
         self._deliver(self._scheduler.take_report())
 
 

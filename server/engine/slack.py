@@ -10,8 +10,6 @@ _LEAST_SECONDS, _MOST_SECONDS = 0.002, 0.008
 
 class Slack:
     def __init__(self) -> None:
-        # The share of recent steps that the device finished before the thread came to wait for them.
-        self.lateness = 0.0
         self._spare = deque([0.0], maxlen=_RECENT_STEPS)  # seconds in which the thread had nothing to do
         self._spent = 0.0
 
@@ -24,7 +22,6 @@ class Slack:
         self._spent += seconds
 
     def record(self, late: bool, waited: float) -> None:
-        """A step has finished."""
-        self.lateness += (late - self.lateness) / _RECENT_STEPS
+        """A step has finished: `late` if that was before the thread came to wait for it."""
         self._spare.append(0.0 if late else self._spent + waited)
         self._spent = 0.0

@@ -27,7 +27,6 @@ def test_one_late_launch_stops_it_for_a_while():
     slack = Slack()
     after_steps(slack, 100, 0.009)
     assert after_steps(slack, 1, 0.002) == 0
-    assert slack.lateness > 0
     assert after_steps(slack, 15, 0.009) == 0
     assert after_steps(slack, 1, 0.009) > 0
 
@@ -37,7 +36,7 @@ def test_a_request_that_answers_a_token_joins_the_very_next_step():
     runner = FakeRunner(True, fails=lambda: False, done=lambda: True, before_step=steps.append)
     engine = Engine(None, new_scheduler(slots=64, rows=2, step_tokens=8), runner)
     # It would wait for an hour, were it not for the arrival.
-    engine.slack = SimpleNamespace(
+    engine._slack = SimpleNamespace(
         affordable=lambda: 3600 * (len(steps) == 2), spend=lambda seconds: None, record=lambda *_, **__: None
     )
     ended = threading.Event()

@@ -6,7 +6,7 @@ from itertools import pairwise
 from slotline.server.generation.pacer import Pacer
 
 
-def simulate(streams, steps_per_second, arrivals=0, lateness=0):
+def simulate(streams, steps_per_second, launching):
     """Every stream gets a token in each step of one second. Returns the streams woken in each step."""
     woken, queued, step = defaultdict(list), set(), 0
 
@@ -16,16 +16,14 @@ def simulate(streams, steps_per_second, arrivals=0, lateness=0):
 
     async def run():
         nonlocal step
-        pacer = Pacer(clock=lambda: step / steps_per_second)
+        pacer = Pacer(lambda: launching, clock=lambda: step / steps_per_second)
         while step < steps_per_second:
             step += 1
             for stream in set(range(streams)) - queued:
                 queued.add(stream)
                 pacer.queue.append(partial(wake, stream))
-            pacer.arrivals += arrivals
-            pacer.lateness = lateness
             pacer.release()
-            for _ in range(30):
+            for _ in range(streams // 4):
                 await asyncio.sleep(0)
 
     asyncio.run(run())
@@ -37,47 +35,42 @@ def longest_gap(woken, streams):
     return max(later - earlier for steps in turns for earlier, later in pairwise(steps))
 
 
-def test_light_load_is_not_merged():
-    assert longest_gap(simulate(1, 1000), 1) == 1
-    assert longest_gap(simulate(32, 110), 32) == 1
-    assert longest_gap(simulate(64, 110), 64) == 2
+def test_no_tokens_are_merged_while_the_scheduler_thread_waits():
+    assert longest_gap(simulate(1000, 20, launching=False), 1000) == 1
 
 
-def test_heavy_load_is_spread_evenly_over_steps_and_streams():
-    woken = simulate(1000, 50)
-    assert {len(streams) for streams in woken.values()} <= {79, 80, 81}
-    assert longest_gap(woken, 1000) == 13
+def test_a_scheduler_thread_that_never_waits_slows_all_streams_alike_but_never_a_lone_one():
+    woken = simulate(60, 500, launching=True)
+    assert {len(streams) for streams in woken.values()} <= {2, 3, 4}
+    assert longest_gap(woken, 60) in (20, 21)
+    assert longest_gap(simulate(1, 900, launching=True), 1) == 1
 
 
-def test_a_burst_of_new_calls_slows_streams_but_never_stops_them():
-    assert {len(streams) for streams in simulate(1000, 50, arrivals=100).values()} <= {19, 20, 21}
-
-
-def test_a_device_that_waits_for_the_host_slows_streams_but_never_a_lone_one():
-    assert {len(streams) for streams in simulate(1000, 50, lateness=1).values()} <= {29, 30, 31}
-    assert longest_gap(simulate(1, 900, lateness=1), 1) == 1
-
-
-def test_a_burst_of_messages_leaves_the_loop_free_for_other_work():
+def test_messages_stop_when_a_launch_begins_and_go_on_after_it():
     async def run():
-        now, woken = 0, []
-        pacer = Pacer(clock=lambda: now)
+        launching, woken = False, []
+        pacer = Pacer(lambda: launching, clock=lambda: 0)
         pacer.queue.extend(partial(woken.append, stream) for stream in range(64))
-        now = 1
         pacer.release()
         await asyncio.sleep(0)
+        assert len(woken) == 8  # The loop is free for other work in between.
+        launching = True
+        for _ in range(20):
+            await asyncio.sleep(0)
         assert len(woken) == 8
-        for _ in range(14):
+        launching = False
+        pacer.release()
+        for _ in range(13):
             await asyncio.sleep(0)
         assert woken == list(range(64))
 
     asyncio.run(run())
 
 
-def test_the_queue_empties_even_if_no_step_follows():
+def test_the_queue_empties_even_if_a_launch_never_ends():
     async def run():
-        pacer, last = Pacer(), asyncio.Event()
-        pacer.queue.extend([lambda: None] * 300 + [last.set])
+        pacer, last = Pacer(lambda: True), asyncio.Event()
+        pacer.queue.extend([lambda: None] * 100 + [last.set])
         pacer.release()
         assert not last.is_set()
         await last.wait()

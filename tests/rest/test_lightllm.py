@@ -39,10 +39,10 @@ def test_several_answers_come_as_lists(web):
     assert (answer["finish_reason"], answer["count_output_tokens"]) == (["length"] * 2, [4, 4])
 
 
-@pytest.mark.parametrize("messages_per_second", [4000, 20])
-def test_each_token_has_its_own_event_even_when_deltas_merge(web, monkeypatch, messages_per_second):
-    monkeypatch.setattr(pacer, "MESSAGES_PER_SECOND", messages_per_second)
-    monkeypatch.setattr(pacer, "_LARGEST_BURST", 1)
+@pytest.mark.parametrize("merged", [False, True])
+def test_each_token_has_its_own_event_even_when_deltas_merge(web, monkeypatch, merged):
+    if merged:  # All tokens but the first come in the last delta.
+        monkeypatch.setattr(pacer.Pacer, "release", lambda self: None)
     tokens, reason = stream(web, return_details=True)
     expected = web.grpc.generate(prompt=SKY, max_new_tokens=16, output={"logprobs": True})
     assert [(token["id"], token["text"]) for token in tokens] == [
