@@ -122,7 +122,7 @@ def attend(queries: Tensor, cache: Tensor, plan: Plan, scoring: Scoring) -> Tens
     run(
         _attend_splits, (min(MOST_PROGRAMS, jobs),), *arguments, plan.arrivals, **constants,
         TOKENS=work.split_tokens(heads, count), ROWS=blocks.rows, KEYS=blocks.keys, MERGED=merged,
-        num_warps=blocks.warps, num_stages=blocks.stages,
+        BESIDE_TILES=count > work.SPLITS_ONLY, num_warps=blocks.warps, num_stages=blocks.stages,
     )  # fmt: skip
     if short:
         run(
@@ -140,8 +140,10 @@ def _attend_tiles(
     SCALE: tl.constexpr, SOFTCAP: tl.constexpr, WINDOW: tl.constexpr, CAUSAL: tl.constexpr,
     REACH: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    let_next_start(PDL)
     tiles, tile_count = packed + 2 + tl.load(packed) * _ITEM, tl.load(packed + 1)
+    # In this order, so that the splits need not wait. They read while the tiles multiply.
+    wait(PDL)
+    let_next_start(PDL)
     first_parts = tiles + tile_count * _ITEM
     for job in range(tl.program_id(0), tile_count * (_TILE_ROWS // ROWS) * KV_HEADS, tl.num_programs(0)):
         tile, kv_head = job // KV_HEADS * ROWS // _TILE_ROWS, job % KV_HEADS
@@ -149,7 +151,6 @@ def _attend_tiles(
         first_token, token_count, row = tl.load(item), tl.load(item + 1), tl.load(item + 2)
         start, end, part = tl.load(item + 3), tl.load(item + 4), tl.load(item + 5)
         end = tl.where(token_count * GROUP > first_row, end, start)  # a short tile leaves some jobs no rows
-        wait(PDL)
 
         rows, columns = tl.arange(0, ROWS) + first_row, tl.arange(0, WIDTH)[None, :]
         live = rows < token_count * GROUP
@@ -195,8 +196,6 @@ def _attend_tiles(
             where = (tl.load(first_parts + tokens) + part) * (KV_HEADS * GROUP) + heads
             tl.store(parts + where[:, None] * SIZE + columns, mixed, live[:, None] & (columns < SIZE))
             tl.store(part_weights + where, weight, live)
-    if tl.program_id(0) == 0:
-        wait(PDL)
 
 
 @triton.jit(do_not_specialize_on_alignment=["positions", "bounds"])
@@ -206,7 +205,7 @@ def _attend_splits(
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr,
     SCALE: tl.constexpr, SOFTCAP: tl.constexpr, WINDOW: tl.constexpr, CAUSAL: tl.constexpr,
     REACH: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, MERGED: tl.constexpr,
-    PDL: tl.constexpr,
+    BESIDE_TILES: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     let_next_start(PDL)
     for job in range(tl.program_id(0), tl.load(packed) * KV_HEADS, tl.num_programs(0)):
@@ -219,14 +218,15 @@ def _attend_splits(
             end = tl.minimum(end, tl.load(bounds + token + count - 1) + 1)
         if WINDOW:
             start = tl.maximum(start, position - WINDOW + 1)
-        wait(PDL)
+        if not BESIDE_TILES:
+            wait(PDL)
 
         rows, columns = tl.arange(0, ROWS), tl.arange(0, WIDTH)[None, :]
         live, nth = rows < count * GROUP, tl.minimum(rows // GROUP, count - 1)
         heads, inside = kv_head * GROUP + rows % GROUP, live[:, None] & (columns < SIZE)
         token_start = token.to(tl.int64) * (KV_HEADS * GROUP * SIZE)
         at = (nth * (KV_HEADS * GROUP) + heads)[:, None] * SIZE + columns
-        q = operand(tl.load(queries + token_start + at, inside, 0), keys)
+        q = operand(tl.load(queries + token_start + at, inside, 0, cache_modifier=".cg"), keys)
         source = keys + kv_head * SIZE, values + kv_head * SIZE, table + row.to(tl.int64) * table_stride
         places = position + nth, tl.load(bounds + token + nth)
         state = _scan(  # One token sees all of the keys from `start` to `end`.
@@ -248,6 +248,8 @@ def _attend_splits(
                 counter = arrivals + token * KV_HEADS + kv_head
                 if tl.atomic_add(counter, 1, sem="acq_rel") == split_count - 1:
                     tl.store(counter, 0)
+                    if part_count > split_count:  # The other parts come from tiles.
+                        wait(PDL)
                     merge(
                         out + token_start, parts, part_weights, first_part, part_count, kv_head,
                         KV_HEADS, GROUP, SIZE, WIDTH, MERGED,

@@ -4,6 +4,9 @@ From sm_90 on, launches are programmatic dependent launches (PDL): a kernel may 
 it still runs. So until it calls `wait`, a program writes nothing and reads only what no kernel writes:
 weights, and the step's upload. At least one program of every launch waits, or the kernel could end before
 its predecessor and release its successor too soon.
+
+A kernel may also wait before it lets the next one start. That one can then use at once whatever the kernels
+before both of them wrote.
 """
 
 import os
