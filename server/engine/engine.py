@@ -29,7 +29,7 @@ class Engine:
         self.info = info
         # When the thread last made progress or left idleness, by time.monotonic(); None while it is idle.
         self.busy_since: float | None = None
-        self.launching = False  # whether it is doing work that an asynchronous device may have to wait for
+        self.working = False  # as against waiting, for the device or for requests
         self._slack = Slack()
         self._scheduler = scheduler
         self._runner = runner
@@ -140,11 +140,11 @@ class Engine:
     @contextmanager
     def _waiting(self, phase: str) -> Iterator[None]:
         """It reports first. The loop then works alone, and not in turns with this thread."""
-        self.launching = False
+        self.working = False
         self._report()
         with self._runner.phase(phase):
             yield
-        self.launching = self._runner.asynchronous
+        self.working = True
 
     def _recover(self, error: Exception) -> None:
         log.error("A step failed", exc_info=error)

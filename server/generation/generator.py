@@ -55,7 +55,7 @@ class Generator:
         self.last_arrival = float("-inf")  # by time.monotonic(), whether or not the call was taken
         self.ledger = Ledger()
         self._backlog = Backlog(max_waiting)
-        self._pacer = Pacer(lambda: self._engine.launching)
+        self._pacer = Pacer(lambda: self._engine.working)
         # Live calls. Their own caller may abort them, and may not reuse their ids.
         self._by_id: dict[tuple[Caller, str], Call] = {}
         self._by_request: dict[Request, Call] = {}  # those that the engine has yet to end
@@ -120,6 +120,7 @@ class Generator:
                 call = Call(caller, request_id, query.priority, hold, pacer, self._engine.abort)
                 self._by_id[caller, request_id] = call
                 calls[call] = query
+                self._pacer.arrivals += 1
             await self._submit(caller, calls, hold, model)
             yield list(calls)
         finally:

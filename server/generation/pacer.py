@@ -12,6 +12,10 @@ _LARGEST_BURST = 8
 # burst of new calls lengthens every turn, so a long queue must still empty in a bounded number of them.
 _MESSAGES_PER_TURN, _MOST_TURNS = 4, 64
 _RETRY_SECONDS = 0.005
+# A call's start and end cost the loop about as much as this many messages. grpc accepts one call per turn of
+# the loop, so a burst of them gets in quickly only if the streams make room.
+_MESSAGES_PER_ARRIVAL = 10
+_STREAMS_LEAST_SHARE = 0.25
 
 
 class Pacer:
@@ -20,10 +24,11 @@ class Pacer:
     Under light load the queue empties at every step. Under heavy load tokens merge while their stream waits.
     """
 
-    def __init__(self, launching: Callable[[], bool], clock: Callable[[], float] = time.monotonic) -> None:
-        """`launching` tells whether the scheduler thread is preparing work for the device."""
+    def __init__(self, working: Callable[[], bool], clock: Callable[[], float] = time.monotonic) -> None:
+        """`working` tells whether the scheduler thread has anything to do but wait."""
         self.queue: deque[Callable[[], None]] = deque()
-        self._launching = launching
+        self.arrivals = 0  # new calls since the last release
+        self._working = working
         self._clock = clock
         self._credit = 0.0  # messages that need not wait for the scheduler thread
         self._credited_at = clock()
@@ -33,14 +38,16 @@ class Pacer:
         """Call it for each report, which is what the scheduler thread sends before it waits."""
         now = self._clock()
         earned = (now - self._credited_at) * _LEAST_MESSAGES_PER_SECOND
-        self._credit, self._credited_at = min(self._credit + earned, _LARGEST_BURST), now
+        earned = max(earned - self.arrivals * _MESSAGES_PER_ARRIVAL, earned * _STREAMS_LEAST_SHARE)
+        self._credit = min(self._credit + earned, _LARGEST_BURST)
+        self._credited_at, self.arrivals = now, 0
         if self._next is not None:
             self._next.cancel()
         self._wake_some()
 
     def _wake_some(self) -> None:
         wanted = min(len(self.queue), max(_MESSAGES_PER_TURN, len(self.queue) // _MOST_TURNS))
-        count = min(wanted, int(self._credit)) if self._launching() else wanted
+        count = min(wanted, int(self._credit)) if self._working() else wanted
         self._credit = max(0, self._credit - count)
         for _ in range(count):
             self.queue.popleft()()
@@ -48,5 +55,5 @@ class Pacer:
             self._next = None
         elif count == wanted:
             self._next = asyncio.get_running_loop().call_soon(self._wake_some)
-        else:  # A launch may take long, as with a picture, and those left should not wait for it.
+        else:  # Its work may take long, as on a CPU, and those left should not wait for it.
             self._next = asyncio.get_running_loop().call_later(_RETRY_SECONDS, self.release)

@@ -24,7 +24,7 @@ def test_a_prompt_that_stalls_no_stream_takes_whole_steps():
 
 
 @pytest.mark.parametrize(
-    ("length", "pieces"), [(200, [200]), (2000, [511, 511, 511, 467]), (16_000, [3071] * 5 + [645])]
+    ("length", "pieces"), [(200, [200]), (2000, [511, 511, 511, 467]), (16_000, [3327] * 4 + [2692])]
 )
 def test_beside_a_stream_a_prompt_is_spread_over_steps_of_a_bounded_size(length, pieces):
     assert pieces_beside_a_stream([[2] * length]) == pieces

@@ -6,7 +6,7 @@ from itertools import pairwise
 from slotline.server.generation.pacer import Pacer
 
 
-def simulate(streams, steps_per_second, launching):
+def simulate(streams, steps_per_second, working):
     """Every stream gets a token in each step of one second. Returns the streams woken in each step."""
     woken, queued, step = defaultdict(list), set(), 0
 
@@ -16,7 +16,7 @@ def simulate(streams, steps_per_second, launching):
 
     async def run():
         nonlocal step
-        pacer = Pacer(lambda: launching, clock=lambda: step / steps_per_second)
+        pacer = Pacer(lambda: working, clock=lambda: step / steps_per_second)
         while step < steps_per_second:
             step += 1
             for stream in set(range(streams)) - queued:
@@ -36,29 +36,29 @@ def longest_gap(woken, streams):
 
 
 def test_no_tokens_are_merged_while_the_scheduler_thread_waits():
-    assert longest_gap(simulate(1000, 20, launching=False), 1000) == 1
+    assert longest_gap(simulate(1000, 20, working=False), 1000) == 1
 
 
 def test_a_scheduler_thread_that_never_waits_slows_all_streams_alike_but_never_a_lone_one():
-    woken = simulate(60, 500, launching=True)
+    woken = simulate(60, 500, working=True)
     assert {len(streams) for streams in woken.values()} <= {2, 3, 4}
     assert longest_gap(woken, 60) in (20, 21)
-    assert longest_gap(simulate(1, 900, launching=True), 1) == 1
+    assert longest_gap(simulate(1, 900, working=True), 1) == 1
 
 
 def test_messages_stop_when_a_launch_begins_and_go_on_after_it():
     async def run():
-        launching, woken = False, []
-        pacer = Pacer(lambda: launching, clock=lambda: 0)
+        working, woken = False, []
+        pacer = Pacer(lambda: working, clock=lambda: 0)
         pacer.queue.extend(partial(woken.append, stream) for stream in range(64))
         pacer.release()
         await asyncio.sleep(0)
         assert len(woken) == 8  # The loop is free for other work in between.
-        launching = True
+        working = True
         for _ in range(20):
             await asyncio.sleep(0)
         assert len(woken) == 8
-        launching = False
+        working = False
         pacer.release()
         for _ in range(13):
             await asyncio.sleep(0)

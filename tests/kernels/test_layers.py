@@ -58,6 +58,12 @@ def test_linear(gpu, target, kind, count, depth):
     compare_linear(gpu, target, LINEARS[kind], target.random(count, depth), weight, rows)
 
 
+@pytest.mark.parametrize("depth", [1096, 2120, 8264])
+def test_one_token_and_a_tall_matrix(gpu, target, depth):
+    x, weight = target.random(1, depth), target.random(514, depth, scale=depth**-0.5)
+    compare_linear(gpu, target, LINEARS["gated-silu"], x, weight, 514)
+
+
 @pytest.mark.parametrize("kind", ["residual", "out"])
 def test_linear_with_a_routers_few_rows(gpu, target, kind):
     compare_linear(
@@ -108,7 +114,7 @@ def compare_linear(gpu, target, options, x, weight, rows):
     assert all(actual is tensor for tensor in into.values())
 
 
-@pytest.mark.parametrize(("count", "width"), [(41, 88), (100, 88), (129, 200), (2100, 136)])
+@pytest.mark.parametrize(("count", "width"), [(41, 88), (100, 88), (129, 200), (257, 200), (2100, 136)])
 def test_gated_gemms_of_many_tokens(gpu, target, count, width):
     if target == Target("cpu", torch.float32):
         pytest.skip("float32 goes to cuBLAS")
@@ -139,10 +145,10 @@ def test_rotate_and_store(gpu, target, heads, kv_heads, size, pairs, normed):
 
 
 @pytest.mark.parametrize(
-    ("count", "number", "top_k"), [(1, 6, 2), (1, 6, 3), (37, 5, 3), (140, 3, 2), (9, 40, 4)]
+    ("count", "number", "top_k"), [(1, 6, 2), (1, 6, 3), (37, 5, 3), (140, 3, 2), (9, 40, 4), (20, 3, 2)]
 )
-def test_experts(gpu, target, count, number, top_k):
-    hidden, width = 72, 40
+def test_experts(gpu, target, count, number, top_k, width=40):
+    hidden = 72
     gate_up = target.random(number, 2 * width, hidden, scale=hidden**-0.5)
     down = target.random(number, hidden, width, scale=width**-0.5)
     x, router, residual = (
@@ -159,6 +165,12 @@ def test_experts(gpu, target, count, number, top_k):
         )
     actual = gpu.mix_experts(x, gpu.route(router, routing), Experts(gate_up, down, "silu"), residual)
     target.check(actual[:count], expected)
+
+
+@pytest.mark.parametrize("width", [40, 43])
+def test_one_tokens_experts_in_more_tiles_than_are_read_ahead(gpu, target, monkeypatch, width):
+    monkeypatch.setattr(gpu.moe, "_DOWN", gpu.moe._DOWN._replace(depth=32))
+    test_experts(gpu, target, 1, 6, 3, width)
 
 
 @pytest.mark.parametrize("count", [1, 19])

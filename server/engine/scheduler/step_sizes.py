@@ -9,9 +9,8 @@ from .step import Sequence
 
 # Tokens: about where a GPU's products stop waiting for the weights. An expert multiplies only a few of them.
 _SHORTEST, _SHORTEST_WITH_EXPERTS = 256, 1024
-_LONGEST_SHARE = 3 / 8  # of the limit, while streams are decoding
+_LONGEST_SHARE = 3 / 8  # of the limit: the most that prompts take while streams are decoding
 _SPREAD = 4  # steps
-_TILE = 128  # step sizes that are multiples of this waste no part of a GEMM's tiles
 _RECENT_PROMPTS = 4
 
 
@@ -30,6 +29,7 @@ class StepSizes:
         tokens = begun + waiting_tokens
         if decodes:
             backlog = begun + waiting_tokens * self._uncached
-            tokens = int(min(backlog / _SPREAD, _LONGEST_SHARE * self._limit - decodes))
+            tokens = int(min(backlog / _SPREAD, _LONGEST_SHARE * self._limit))
         wanted = max(self._shortest, decodes + max(decodes, tokens, least_chunk))
-        return min(self._limit, wanted + -wanted % _TILE)
+        tile = 128 if wanted <= 2048 else 256  # A GPU pads a step to a multiple of this anyway.
+        return min(self._limit, wanted + -wanted % tile)

@@ -62,8 +62,8 @@ def plan_attention(
     )
 
 
-def tile_blocks(count: int, width: int, itemsize: int) -> Blocks:
-    """`width` is the padded head size."""
+def tile_blocks(rows: int, width: int, itemsize: int) -> Blocks:
+    """`rows` counts a step's pairs of a token and a query head. `width` is the padded head size."""
     card = launch.card()
     if itemsize > 2:
         return Blocks(32, 16, warps=4, stages=1) if width <= 256 else Blocks(16, 16, warps=8, stages=1)
@@ -80,8 +80,9 @@ def tile_blocks(count: int, width: int, itemsize: int) -> Blocks:
         return Blocks(64, 32 if card.shared_memory >= 160 << 10 else 16, warps=4, stages=3)
     if not card.hopper:
         return Blocks(128, 64 if card.shared_memory >= 160 << 10 else 32, warps=8, stages=3)
-    # The taller one is a little faster, once a step has enough of them for every multiprocessor.
-    return Blocks(256, 64, warps=8, stages=5) if count > 2048 else Blocks(128, 64, warps=4, stages=3)
+    if rows <= 128 * card.multiprocessors:  # Taller blocks would leave multiprocessors idle.
+        return Blocks(64, 64, warps=4, stages=5)
+    return Blocks(128, 64, warps=4, stages=3)
 
 
 def split_blocks(short: bool, group: int, width: int, itemsize: int) -> Blocks:
@@ -109,7 +110,7 @@ def attend(queries: Tensor, cache: Tensor, plan: Plan, scoring: Scoring) -> Tens
         "REACH": 0 if scoring.distance_bias is None else scoring.distance_bias.shape[1] // 2,
     }  # fmt: skip
     if count > work.SPLITS_ONLY:
-        blocks = tile_blocks(count, width, queries.element_size())
+        blocks = tile_blocks(count * query_heads, width, queries.element_size())
         jobs = (count // work.tile_tokens(heads) + 8) * (work.TILE_ROWS // blocks.rows) * heads.kv
         run(
             _attend_tiles, (min(MOST_PROGRAMS, jobs),), *arguments, **constants,

@@ -15,6 +15,7 @@ from .gemm import UNSCALED, Scales, rescale
 from .launch import Tiled, let_next_start, run, wait
 
 _TOKENS, _COLUMNS, _BLOCK_BYTES = 128, 128, 128
+LEAST_TOKENS = 2 * _TOKENS  # Below this, too much of the last tile is padding.
 _BAND = 16  # token tiles that cross the weight together, and so share it in L2
 
 

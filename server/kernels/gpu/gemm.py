@@ -128,6 +128,12 @@ def finish(
 
 
 @triton.jit
+def sum_runs(products, RUN: tl.constexpr):
+    """Sums the neighbouring columns that one thread holds, which leaves its registers to loads in flight."""
+    return tl.sum(tl.reshape(products, (products.shape[0], products.shape[1] // RUN, RUN)), 2)
+
+
+@triton.jit
 def _gemv(
     x, weight, token_scales, row_scales, bias, gain, out, eps,
     WIDTH: tl.constexpr, DEPTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
@@ -137,12 +143,13 @@ def _gemv(
     block, token = tl.program_id(0), tl.program_id(1)
     x, rows = x + token * DEPTH, weight_rows(block, WIDTH, ROWS, GATED)
     # A thread loads 16 bytes of x, and no more columns of narrower weights, or the two would not line up.
-    steps = tl.max_contiguous(tl.arange(0, BLOCK), 128 // x.dtype.element_ty.primitive_bitwidth)[None, :]
+    RUN: tl.constexpr = min(BLOCK, 128 // x.dtype.element_ty.primitive_bitwidth)
+    steps = tl.max_contiguous(tl.arange(0, BLOCK), RUN)[None, :]
     weight += rows[:, None].to(tl.int64) * DEPTH + steps
     # The weights are read one tile ahead, the first while the previous kernel is still running.
     ahead = tl.load(weight, steps < DEPTH, 0.0, eviction_policy="evict_first")
     wait(PDL)
-    products = tl.zeros((ROWS, BLOCK), tl.float32)
+    products = tl.zeros((ROWS, BLOCK // RUN), tl.float32)
     squares = tl.zeros((1, BLOCK), tl.float32)
     for start in tl.static_range(0, DEPTH, BLOCK):
         w = ahead
@@ -154,7 +161,7 @@ def _gemv(
         if gain is not None:
             squares += values * values
             values *= tl.load(gain + start + steps, steps < DEPTH - start, 0).to(tl.float32)
-        products += w.to(tl.float32) * values
+        products += sum_runs(w.to(tl.float32) * values, RUN)
     only = token + tl.arange(0, 1)
     y = rescale(tl.sum(products, 1)[None, :], token_scales, only, row_scales, rows)
     if gain is not None:  # RMSNorm's divisor is one number, so it can come after the product

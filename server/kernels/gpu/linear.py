@@ -50,7 +50,8 @@ def linear(
     x, norm = absorbable(x, norm)
     tiles = choose_tiles(count, len(weight), depth, x.element_size(), activation is not None)
     if tiles is None:
-        if activation is not None and gated and bias is None and gated_gemm.supports(weight, x.dtype):
+        fused = gated and bias is None and count >= gated_gemm.LEAST_TOKENS
+        if activation is not None and fused and gated_gemm.supports(weight, x.dtype):
             return gated_gemm.gated_gemm(x, weight, activation, x.dtype)
         return _through_cublas(x, weight, bias, activation, gated, residual, out)
     if out is None:
@@ -64,7 +65,7 @@ def choose_tiles(count: int, rows: int, depth: int, itemsize: int, activated: bo
     # A router's matrix is so small that each token can read it from L2, for less than a launch of cuBLAS.
     read_by_each = triton.next_power_of_2(count) * rows * depth * itemsize
     if count == 1 or (rows <= 512 < depth and count <= 64 and read_by_each <= 12 << 20):
-        return Tiles(1, 4, min(2048, triton.next_power_of_2(depth)), warps=4, stages=1)
+        return _gemv_tiles(rows, depth)
     if itemsize > 2:
         return None
     if rows < 24 * card.multiprocessors:  # Too few of the tiles below to occupy the card.
@@ -74,10 +75,20 @@ def choose_tiles(count: int, rows: int, depth: int, itemsize: int, activated: bo
         return Tiles(64, 64, 128, warps=4, stages=6)  # tiles of 32 rows would need a second, half-empty wave
     if count <= 16:
         return Tiles(16, 32, 256, warps=4, stages=6 if card.shared_memory >= 160 << 10 else 4)
+    if count <= 64 and card.hopper and rows <= 32 * card.multiprocessors:
+        return Tiles(64, 32, 128, warps=4, stages=8)
     # From here cuBLAS reads the weights as fast, and all that is left to save is the activation's kernel.
     if not (activated and card.hopper) or count > 128:
         return None
-    return Tiles(64, 128, 128, warps=4, stages=4) if count <= 64 else Tiles(128, 128, 64, warps=8, stages=6)
+    return Tiles(64, 64, 128, warps=4, stages=3) if count <= 64 else Tiles(128, 128, 64, warps=8, stages=6)
+
+
+def _gemv_tiles(rows: int, depth: int) -> Tiles:
+    if rows <= 512:
+        return Tiles(1, 4, min(2048, triton.next_power_of_2(depth)), warps=4, stages=1)
+    if depth <= 2048:
+        return Tiles(1, 4, min(1024, triton.next_power_of_2(depth)), warps=2, stages=1)
+    return Tiles(1, 8, 2048, warps=8, stages=1) if depth <= 8192 else Tiles(1, 4, 4096, warps=8, stages=1)
 
 
 def _through_cublas(

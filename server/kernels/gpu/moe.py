@@ -16,12 +16,13 @@ from ..interface import Activation, Experts, Picks
 from ..quantized import Joined, Matrix, Quantized
 from . import grouped, launch, quantized
 from .dequantize import fields
-from .gemm import UNSCALED, Tiles, finish, multiply, rescale, weight_rows
+from .gemm import UNSCALED, Tiles, finish, multiply, rescale, sum_runs, weight_rows
 from .grouped_gemm import finish_rows, multiply_grouped, tile_rows
 from .grouped_gemv import multiply_one
 from .launch import let_next_start, run, wait
 
 _SUM_BLOCK = 512
+_UP, _DOWN = Tiles(1, 4, 2048, warps=4, stages=1), Tiles(1, 8, 2048, warps=8, stages=3)  # for one token
 
 
 def mix_experts(x: Tensor, picks: Picks, experts: Experts, residual: Tensor) -> Tensor:
@@ -127,6 +128,8 @@ def _choose_tiles(picks_per_expert: float, itemsize: int) -> Tiles:
         return Tiles(16, 64, 32, warps=4, stages=2)
     if picks_per_expert <= 8:
         return Tiles(16, 64, 128, warps=4, stages=4)
+    if picks_per_expert <= 16:
+        return Tiles(32, 64, 128, warps=4, stages=4)
     if not launch.card().hopper:
         return Tiles(64, 128, 64, warps=4, stages=4)
     return Tiles(64 if picks_per_expert <= 64 else 128, 256, 64, warps=8, stages=4)
@@ -136,23 +139,18 @@ def _mix_for_one(x: Tensor, picks: Picks, experts: Experts, residual: Tensor) ->
     gate_up, down = experts.gate_up, experts.down
     assert isinstance(down, Tensor)
     top_k, (_, hidden, width) = picks.ids.shape[1], down.shape
-    inner, (up_tiles, down_tiles) = x.new_empty(top_k, width), _choose_gemv_tiles(hidden, width)
+    inner = x.new_empty(top_k, width)
     run(
-        _up_gemv, (triton.cdiv(2 * width, up_tiles.rows), top_k), x, gate_up, experts.gate_up_bias, picks.ids,
-        inner, WIDTH=width, DEPTH=hidden, ROWS=up_tiles.rows, BLOCK=up_tiles.depth,
-        ACTIVATION=experts.activation, num_warps=up_tiles.warps,
+        _up_gemv, (triton.cdiv(2 * width, _UP.rows), top_k), x, gate_up, experts.gate_up_bias, picks.ids,
+        inner, WIDTH=width, DEPTH=hidden, ROWS=_UP.rows, BLOCK=min(_UP.depth, triton.next_power_of_2(hidden)),
+        ACTIVATION=experts.activation, num_warps=_UP.warps,
     )  # fmt: skip
     run(
-        _down_gemv, (triton.cdiv(hidden, down_tiles.rows),), inner, down, experts.down_bias, *picks, residual,
-        TOP_K=top_k, WIDTH=hidden, DEPTH=width, ROWS=down_tiles.rows, BLOCK=down_tiles.depth,
-        num_warps=down_tiles.warps,
+        _down_gemv, (triton.cdiv(hidden, _DOWN.rows),), inner, down, experts.down_bias, *picks, residual,
+        TOP_K=top_k, WIDTH=hidden, DEPTH=width, ROWS=_DOWN.rows, BLOCK=_DOWN.depth, AHEAD=_DOWN.stages,
+        num_warps=_DOWN.warps,
     )  # fmt: skip
     return residual
-
-
-def _choose_gemv_tiles(hidden: int, width: int) -> tuple[Tiles, Tiles]:
-    up, down = (min(most, triton.next_power_of_2(depth)) for most, depth in ((2048, hidden), (1024, width)))
-    return Tiles(1, 4, up, warps=4, stages=1), Tiles(1, 4, down, warps=4, stages=1)
 
 
 @triton.jit
@@ -160,9 +158,9 @@ def _up_gemv(
     x, weight, bias, ids, out, WIDTH: tl.constexpr, DEPTH: tl.constexpr, ROWS: tl.constexpr,
     BLOCK: tl.constexpr, ACTIVATION: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    let_next_start(PDL)
     block, pick, steps = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK)[None, :]
     wait(PDL)
+    let_next_start(PDL)  # only now, so that `_down_gemv` may read the ids before it waits
     rows = tl.load(ids + pick).to(tl.int64) * (2 * WIDTH) + weight_rows(block, WIDTH, ROWS, True)
     products = tl.zeros((ROWS, BLOCK), tl.float32)
     for start in tl.static_range(0, DEPTH, BLOCK):
@@ -176,23 +174,47 @@ def _up_gemv(
 
 
 @triton.jit
+def _by_column(of_picks, START: tl.constexpr, BLOCK: tl.constexpr, TOP_K: tl.constexpr, DEPTH: tl.constexpr):
+    """[1, BLOCK]: the entry of each column's pick. A gather would pass through shared memory."""
+    columns = START + tl.arange(0, BLOCK)[None, :]
+    found = tl.zeros((1, BLOCK), of_picks.dtype.element_ty)
+    for pick in tl.static_range(START // DEPTH, min(TOP_K, (START + BLOCK - 1) // DEPTH + 1)):
+        found = tl.where(columns < pick * DEPTH, found, tl.load(of_picks + pick, cache_modifier=".cg"))
+    return found
+
+
+@triton.jit
+def _load_picked(
+    w_rows, ids, START: tl.constexpr, BLOCK: tl.constexpr, TOP_K: tl.constexpr, WIDTH: tl.constexpr,
+    DEPTH: tl.constexpr,
+):  # fmt: skip
+    """A tile of the picked experts' matrices, laid side by side."""
+    columns = START + tl.arange(0, BLOCK)[None, :]
+    at = _by_column(ids, START, BLOCK, TOP_K, DEPTH).to(tl.int64) * (WIDTH * DEPTH) + columns % DEPTH
+    return tl.load(w_rows + at, columns < TOP_K * DEPTH, 0, eviction_policy="evict_first")
+
+
+@triton.jit
 def _down_gemv(
     inner, weight, bias, ids, shares, residual, TOP_K: tl.constexpr, WIDTH: tl.constexpr,
-    DEPTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+    DEPTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, AHEAD: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """Sums over the picks as it does over the columns."""
+    """Sums over the picks as it does over the columns. It reads AHEAD tiles while `_up_gemv` still runs."""
     let_next_start(PDL)
     block, steps = tl.program_id(0), tl.arange(0, BLOCK)[None, :]
-    weight += weight_rows(block, WIDTH, ROWS, False)[:, None] * DEPTH + steps
+    weight += weight_rows(block, WIDTH, ROWS, False)[:, None] * DEPTH
+    tiles = ()
+    for start in tl.static_range(0, min(AHEAD * BLOCK, TOP_K * DEPTH), BLOCK):
+        tiles += (_load_picked(weight, ids, start, BLOCK, TOP_K, WIDTH, DEPTH),)  # type: ignore[assignment]
     wait(PDL)
-    products = tl.zeros((ROWS, BLOCK), tl.float32)
-    for start in range(0, DEPTH, BLOCK):
-        inside = steps < DEPTH - start
-        for pick in tl.static_range(TOP_K):
-            own = weight + tl.load(ids + pick).to(tl.int64) * (WIDTH * DEPTH) + start
-            values = tl.load(inner + pick * DEPTH + start + steps, inside, 0).to(tl.float32)
-            w = tl.load(own, inside, 0, eviction_policy="evict_first")
-            products += w.to(tl.float32) * (values * tl.load(shares + pick))
+    products = tl.zeros((ROWS, BLOCK // 8), tl.float32)
+    for start in tl.static_range(0, TOP_K * DEPTH, BLOCK):
+        values = tl.load(inner + start + steps, start + steps < TOP_K * DEPTH, 0).to(tl.float32)
+        values *= _by_column(shares, start, BLOCK, TOP_K, DEPTH)
+        products += sum_runs(tiles[start // BLOCK].to(tl.float32) * values, 8)
+        if start + AHEAD * BLOCK < TOP_K * DEPTH:
+            later = _load_picked(weight, ids, start + AHEAD * BLOCK, BLOCK, TOP_K, WIDTH, DEPTH)
+            tiles += (later,)
     only, y = tl.arange(0, 1), tl.sum(products, 1)
     if bias is not None:
         bias += weight_rows(block, WIDTH, ROWS, False)
