@@ -55,7 +55,7 @@ class Generator:
         self.last_arrival = float("-inf")  # by time.monotonic(), whether or not the call was taken
         self.ledger = Ledger()
         self._backlog = Backlog(max_waiting)
-        self._pacer = Pacer(lambda: self._engine.working)
+        self.pacer = Pacer(lambda: self._engine.working)
         # Live calls. Their own caller may abort them, and may not reuse their ids.
         self._by_id: dict[tuple[Caller, str], Call] = {}
         self._by_request: dict[Request, Call] = {}  # those that the engine has yet to end
@@ -116,11 +116,11 @@ class Generator:
                 request_id = self._choose_id(caller, query.request_id, record)
                 validation.check_query(query, model)
                 query.priority = caller.allowed_priority(query.priority)
-                pacer = self._pacer if stream else None
+                pacer = self.pacer if stream else None
                 call = Call(caller, request_id, query.priority, hold, pacer, self._engine.abort)
                 self._by_id[caller, request_id] = call
                 calls[call] = query
-                self._pacer.arrivals += 1
+                self.pacer.arrivals += 1
             await self._submit(caller, calls, hold, model)
             yield list(calls)
         finally:
@@ -258,7 +258,7 @@ class Generator:
                     self.telemetry.add_abort((call.timing.total or 0) - call.aborted_at)
             self._backlog.release(call)
             self._release_id(call)
-        self._pacer.release()
+        self.pacer.release()
 
     # The server's life.
 

@@ -12,6 +12,7 @@ _LARGEST_BURST = 8
 # burst of new calls lengthens every turn, so a long queue must still empty in a bounded number of them.
 _MESSAGES_PER_TURN, _MOST_TURNS = 4, 64
 _RETRY_SECONDS = 0.005
+_URGENT_SECONDS = 0.004  # about what an Abort takes
 # A call's start and end cost the loop about as much as this many messages. grpc accepts one call per turn of
 # the loop, so a burst of them gets in quickly only if the streams make room.
 _MESSAGES_PER_ARRIVAL = 10
@@ -32,7 +33,12 @@ class Pacer:
         self._clock = clock
         self._credit = 0.0  # messages that need not wait for the scheduler thread
         self._credited_at = clock()
+        self._urgent_until = 0.0
         self._next: asyncio.Handle | None = None
+
+    def give_way(self) -> None:
+        """For a moment, leaves the loop to a call that has just arrived."""
+        self._urgent_until = self._clock() + _URGENT_SECONDS
 
     def release(self) -> None:
         """Call it for each report, which is what the scheduler thread sends before it waits."""
@@ -47,7 +53,8 @@ class Pacer:
 
     def _wake_some(self) -> None:
         wanted = min(len(self.queue), max(_MESSAGES_PER_TURN, len(self.queue) // _MOST_TURNS))
-        count = min(wanted, int(self._credit)) if self._working() else wanted
+        contended = self._working() or self._clock() < self._urgent_until
+        count = min(wanted, int(self._credit)) if contended else wanted
         self._credit = max(0, self._credit - count)
         for _ in range(count):
             self.queue.popleft()()

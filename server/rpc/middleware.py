@@ -72,6 +72,7 @@ class Middleware:
     def __init__(self, generator: Generator, security: Security) -> None:
         self._telemetry = generator.telemetry
         self._ledger = generator.ledger
+        self._pacer = generator.pacer
         self._security = security
         self._load_reports = load_reports.LoadReports(generator)
 
@@ -94,6 +95,8 @@ class Middleware:
         self, method: str, kind: type[Message], handler: Handler, _: object, context: Context
     ) -> None:
         """grpc keeps this frame until a collection, so only `_handle` may hold the request."""
+        if method.endswith("/Abort"):
+            self._pacer.give_way()
         pairs = _text_metadata(context)
         headers, error = dict(pairs), None
         with self._telemetry.observe(method, headers, _peer(context)) as record:

@@ -73,7 +73,7 @@ def test_a_client_with_a_retry_policy_gets_in_after_the_pushback(narrow, blocked
     policy["retryableStatusCodes"] = ["RESOURCE_EXHAUSTED"]
     config = json.dumps({"methodConfig": [{"name": [{}], "retryPolicy": policy}]})
     client = Connection(narrow.target, [("grpc.service_config", config)])
-    pacer = narrow.server.generator._pacer
+    pacer = narrow.server.generator.pacer
     arrivals = pacer.arrivals
     with client.channel:
         retried = client.submit(**SHORT)

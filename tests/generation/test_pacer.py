@@ -6,7 +6,7 @@ from itertools import pairwise
 from slotline.server.generation.pacer import Pacer
 
 
-def simulate(streams, steps_per_second, working):
+def simulate(streams, steps_per_second, working, arrivals=0):
     """Every stream gets a token in each step of one second. Returns the streams woken in each step."""
     woken, queued, step = defaultdict(list), set(), 0
 
@@ -22,6 +22,7 @@ def simulate(streams, steps_per_second, working):
             for stream in set(range(streams)) - queued:
                 queued.add(stream)
                 pacer.queue.append(partial(wake, stream))
+            pacer.arrivals += arrivals
             pacer.release()
             for _ in range(streams // 4):
                 await asyncio.sleep(0)
@@ -65,6 +66,27 @@ def test_messages_stop_when_a_launch_begins_and_go_on_after_it():
         assert woken == list(range(64))
 
     asyncio.run(run())
+
+
+def test_streams_give_way_to_an_abort_but_only_for_a_moment():
+    async def run():
+        now, woken = 0, []
+        pacer = Pacer(lambda: False, clock=lambda: now)
+        pacer.queue.extend(partial(woken.append, stream) for stream in range(4))
+        pacer.give_way()
+        pacer.release()
+        assert not woken
+        now = 0.005
+        pacer.release()
+        assert len(woken) == 4
+
+    asyncio.run(run())
+
+
+def test_a_burst_of_new_calls_slows_streams_but_never_stops_them():
+    woken = simulate(60, 125, working=True, arrivals=10)
+    assert {len(streams) for streams in woken.values()} <= {2, 3, 4}
+    assert len(woken) == 125
 
 
 def test_the_queue_empties_even_if_a_launch_never_ends():

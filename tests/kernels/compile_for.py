@@ -122,6 +122,8 @@ def launch_quantized(has_fp8, all_shapes):
         attend(Heads(32, 8, 128), Scoring(0.1), count=8192 if all_shapes else 1, kv=FP8)
         if all_shapes:
             attend(Heads(32, 4, 512), Scoring(1.0), kv=FP8)
+            attend(Heads(16, 4, 256), Scoring(0.1, softcap=50.0), kv=FP8)
+            attend(Heads(32, 8, 128), Scoring(0.1), kv=FP8)
             attend_latents(20, kv=FP8)
 
 
@@ -161,6 +163,7 @@ def launch_everything(all_shapes):
         attend(Heads(16, 2, 512), Scoring(1.0), torch.float32)
         gated_delta(torch.float32)
         attend(Heads(32, 8, 128), Scoring(0.1), count=8192)
+        attend(Heads(16, 4, 256), Scoring(0.1), count=8192)
         attend(Heads(71, 1, 64), Scoring(0.1))
         attend(Heads(48, 1, 128), Scoring(0.1))
         attend(Heads(32, 1, 256), Scoring(0.1))

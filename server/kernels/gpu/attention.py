@@ -74,14 +74,15 @@ def tile_blocks(rows: int, width: int, itemsize: int) -> Blocks:
             warps=8,
             stages=3,
         )
+    # Where tall blocks would leave multiprocessors idle, short ones look further ahead.
+    if card.capability == 90 and rows * max(128, width) <= 128 * 128 * card.multiprocessors:
+        return Blocks(64, 64, warps=4, stages=5)
     if width == 256 and card.hopper:
         return Blocks(128, 64, warps=8, stages=3)
     if width > 128:
         return Blocks(64, 32 if card.shared_memory >= 160 << 10 else 16, warps=4, stages=3)
     if not card.hopper:
         return Blocks(128, 64 if card.shared_memory >= 160 << 10 else 32, warps=8, stages=3)
-    if rows <= 128 * card.multiprocessors:  # Taller blocks would leave multiprocessors idle.
-        return Blocks(64, 64, warps=4, stages=5)
     return Blocks(128, 64, warps=4, stages=3)
 
 

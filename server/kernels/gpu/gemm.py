@@ -149,7 +149,8 @@ def _gemv(
     # The weights are read one tile ahead, the first while the previous kernel is still running.
     ahead = tl.load(weight, steps < DEPTH, 0.0, eviction_policy="evict_first")
     wait(PDL)
-    products = tl.zeros((ROWS, BLOCK // RUN), tl.float32)
+    SUMMED: tl.constexpr = RUN if token_scales is None else 1  # FP8's tiles leave registers to spare
+    products = tl.zeros((ROWS, BLOCK // SUMMED), tl.float32)
     squares = tl.zeros((1, BLOCK), tl.float32)
     for start in tl.static_range(0, DEPTH, BLOCK):
         w = ahead
@@ -161,7 +162,7 @@ def _gemv(
         if gain is not None:
             squares += values * values
             values *= tl.load(gain + start + steps, steps < DEPTH - start, 0).to(tl.float32)
-        products += sum_runs(w.to(tl.float32) * values, RUN)
+        products += sum_runs(w.to(tl.float32) * values, SUMMED)
     only = token + tl.arange(0, 1)
     y = rescale(tl.sum(products, 1)[None, :], token_scales, only, row_scales, rows)
     if gain is not None:  # RMSNorm's divisor is one number, so it can come after the product

@@ -99,8 +99,7 @@ def gemv_tiles(matrix: Grouped) -> Tiles:
     warps = next((n for n in (4, 2) if -stored % (n * by_warp) <= stored // 4), 1)
     if stored > 7 * warps * by_warp:  # The loop is unrolled, and a longer one runs out of registers.
         warps *= 2
-    small = warps == 4 and stored <= warps * by_warp and matrix.rows <= 8192  # Its programs make one wave.
-    return Tiles(1, 16 if small else 8, warps * by_warp, warps, stages=1)
+    return Tiles(1, 8, warps * by_warp, warps, stages=1)
 
 
 def gemm_tiles(tokens: int, matrix: Grouped, itemsize: int) -> Tiles:

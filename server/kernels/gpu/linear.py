@@ -84,7 +84,7 @@ def choose_tiles(count: int, rows: int, depth: int, itemsize: int, activated: bo
 
 
 def _gemv_tiles(rows: int, depth: int) -> Tiles:
-    if rows <= 512:
+    if rows <= 512 or 2048 < depth < 4096:
         return Tiles(1, 4, min(2048, triton.next_power_of_2(depth)), warps=4, stages=1)
     if depth <= 2048:
         return Tiles(1, 4, min(1024, triton.next_power_of_2(depth)), warps=2, stages=1)

@@ -22,7 +22,7 @@ from .grouped_gemv import multiply_one
 from .launch import let_next_start, run, wait
 
 _SUM_BLOCK = 512
-_UP, _DOWN = Tiles(1, 4, 2048, warps=4, stages=1), Tiles(1, 8, 2048, warps=8, stages=3)  # for one token
+_UP, _DOWN = Tiles(1, 4, 2048, warps=4, stages=1), Tiles(1, 8, 2048, warps=8, stages=2)  # for one token
 
 
 def mix_experts(x: Tensor, picks: Picks, experts: Experts, residual: Tensor) -> Tensor:
@@ -132,7 +132,9 @@ def _choose_tiles(picks_per_expert: float, itemsize: int) -> Tiles:
         return Tiles(32, 64, 128, warps=4, stages=4)
     if not launch.card().hopper:
         return Tiles(64, 128, 64, warps=4, stages=4)
-    return Tiles(64 if picks_per_expert <= 64 else 128, 256, 64, warps=8, stages=4)
+    if picks_per_expert <= 64:
+        return Tiles(64, 128, 64, warps=4, stages=3)
+    return Tiles(128, 256, 64, warps=8, stages=4)
 
 
 def _mix_for_one(x: Tensor, picks: Picks, experts: Experts, residual: Tensor) -> Tensor:
