@@ -17,6 +17,7 @@ import torch
 _KEPT_STEPS, _FEWEST_STEPS = 8, 3  # of one size, that a trial is compared with
 _TRIAL_STEPS = 6  # that another count must stay ahead for
 _SLOWDOWN = 1.5  # times the usual, which starts a trial of fewer threads at once
+_CLEARLY = 0.9  # Fewer threads must win by more than a step's time varies by chance.
 _NEAR = 1.25  # A count that loses by less may be on the way to a better one.
 # After a trial that wasted a second, steps run this long before the next in that direction.
 _PAUSE_FACTORS = {-1: 300, +1: 30}
@@ -72,7 +73,7 @@ class Threads:
         self._trial.append((seconds, fmean(recent)))
         taken, expected = map(sum, zip(*self._trial, strict=True))
         direction = 1 if self._rival > self._settled else -1
-        if taken >= expected:
+        if taken >= expected * (_CLEARLY if direction < 0 else 1):
             self._trial = []
             if taken < _NEAR * expected and self._exists(self._rival + direction):
                 self._rival += direction

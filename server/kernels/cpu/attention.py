@@ -1,6 +1,7 @@
 """Gives a step's decodes to attention.c, and its prompts to prompt_attention.c or the reference."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -25,6 +26,10 @@ class Plan:
     causal: bool
     _groups: dict[int, list[Group]] = field(default_factory=dict)
     _tiles: dict[int, Ints] = field(default_factory=dict)
+
+    @cached_property
+    def spans_address(self) -> int:
+        return self.spans.ctypes.data
 
     def groups(self, skipped: int) -> list[Group]:
         """The reference's plan for all but so many decodes."""
@@ -68,7 +73,7 @@ def plan_attention(
 def attend(queries: Tensor, cache: Tensor, plan: Plan, scoring: Scoring) -> Tensor:
     native = library(cache.dtype)
     # In bfloat16, torch's products have instructions that take two numbers at a time.
-    plain = all(extra is None for extra in (scoring.slopes, scoring.distance_bias, scoring.sinks))
+    plain = scoring.slopes is None and scoring.distance_bias is None and scoring.sinks is None
     takes_prompts = cache.dtype == torch.float32 and plain and not scoring.softcap
     if (
         native is None
@@ -79,7 +84,7 @@ def attend(queries: Tensor, cache: Tensor, plan: Plan, scoring: Scoring) -> Tens
     (tokens, heads, size), kv_heads = queries.shape, cache.shape[2]
     out, bias = queries.new_empty(tokens, heads * size), scoring.distance_bias
     native.attend(
-        address(queries), address(cache[0]), address(out), address(plan.table), plan.spans.ctypes.data,
+        address(queries), cache.data_ptr(), address(out), address(plan.table), plan.spans_address,
         address(plan.positions), address(scoring.slopes), address(bias), address(scoring.sinks),
         plan.decodes, plan.spans.shape[1], plan.table.stride(0), heads, kv_heads, size,
         cache.stride(0) // (kv_heads * size), scoring.window, 0 if bias is None else bias.shape[1] // 2,

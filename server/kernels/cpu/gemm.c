@@ -1,5 +1,7 @@
 // A matrix product, with the bias, activation and residual that follow it. gemm.py has the layout.
 
+#include <omp.h>
+
 #include "ending.h"
 
 #if MAY_USE_AMX && BFLOAT16 && __AMX_BF16__ && __AVX512F__
@@ -11,7 +13,7 @@
 enum { TILE = LANES == 16 ? 8 : BFLOAT16 ? 4 : 6 };
 
 // From so many tiles on, a strip is read mostly from the L2 cache, and no longer from memory.
-enum { MANY_TILES = 8 };
+enum { MANY_TILES = 32 };
 enum { LINE = 64, NEAR = 16 };  // bytes in a cache line; steps of a product that hide the L2 cache's latency
 
 const int lanes = LANES;  // for Python to read
@@ -66,8 +68,10 @@ void product(
     int64_t middle = (rows + 1) / 2, count = (middle + LANES - 1) / LANES, width = gated ? middle : rows;
     int64_t tiles = (tokens + TILE - 1) / TILE;
     // Cores differ in speed, as when one shares its units with another's work. So a long product is dealt out in turns.
+    // A short one is not, as a thread prefetches the strips that follow its own.
     int64_t turns = threads * (tiles > MANY_TILES ? 8 : 1);
-#pragma omp parallel for schedule(dynamic, (count + turns - 1) / turns) num_threads(threads)
+    omp_set_schedule(turns > threads ? omp_sched_dynamic : omp_sched_static, (count + turns - 1) / turns);
+#pragma omp parallel for schedule(runtime) num_threads(threads)
     for (int64_t strip = 0; strip < count; strip++) {
         int pace = 1 + (uint8_t)((sizeof(words) - 1) / tiles);  // The compiler must see that it is not 0.
         const words *strips[2] = {weight + strip * depth, weight + (count + strip) * depth};
@@ -92,4 +96,17 @@ void product(
             finish_tokens(sums, taken, bias, out + token * width, width, first, real, activation, gated, adds);
         }
     }
+}
+
+void norm(const element *, const void *, const void *, element *, int64_t, int64_t, int64_t, int64_t, int64_t, float);
+
+// For one token, whose norm takes less time than a second call from Python would.
+void normed_product(
+    const element *x, const void *gain, const void *shift, const words *weight, const element *bias, element *out,
+    int64_t rows, int64_t depth, int64_t wide, int64_t centered, int64_t activation, int64_t gated, int64_t adds,
+    int64_t threads, float eps
+) {
+    word normed[depth];
+    norm(x, gain, shift, (element *)normed, 1, sizeof normed / sizeof(element), wide, centered, 1, eps);
+    product(normed, weight, bias, out, 1, rows, depth, activation, gated, adds, threads);
 }

@@ -61,30 +61,37 @@ def linear(
     residual: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    if norm is not None:
-        x = layers.norm(x, norm)
-    native = weight.native if isinstance(weight, Strips) else library(x.dtype)
-    y = None
-    if isinstance(weight, Joined):
+    tokens = x.shape[0]
+    if norm is not None and not (tokens == 1 and isinstance(weight, Strips)):
+        x, norm = layers.norm(x, norm), None
+    if isinstance(weight, Strips):
+        native = weight.native
+    elif isinstance(weight, Joined):
         y = torch.cat([linear(x, part) for part in weight.parts], dim=1)
-    elif isinstance(weight, Grouped) and native is not None and len(x) > _FEW_TOKENS:
-        y = _widened_product(x, weight)
-    if y is not None:
-        return finish((y if bias is None else y.add_(bias)).to(x.dtype), activation, gated, residual, out)
-    if native is None or not isinstance(weight, Strips | Grouped):
-        assert not isinstance(weight, Strips)
+        return finish(y if bias is None else y.add_(bias), activation, gated, residual, out)
+    elif not isinstance(weight, Grouped) or (found := library(x.dtype)) is None:
         return reference.linear(
             x, weight, bias, activation=activation, gated=gated, residual=residual, out=out
         )
-    tokens = x.shape[0]
+    elif tokens > _FEW_TOKENS:
+        y = _widened_product(x, weight)
+        return finish((y if bias is None else y.add_(bias)).to(x.dtype), activation, gated, residual, out)
+    else:
+        native = found
     if out is None:
         out = (
             x.new_empty(tokens, weight.rows // 2 if gated else weight.rows) if residual is None else residual
         )
     ending = (_ACTIVATIONS[activation], gated, out is residual, torch.get_num_threads())
-    if isinstance(weight, Strips):
+    if isinstance(weight, Strips) and norm is not None:
+        native.normed_product(
+            address(x), address(norm.weight), address(norm.bias), weight.words.data_ptr(), address(bias),
+            address(out), weight.rows, weight.depth, norm.weight.dtype == torch.float32, norm.centered,
+            *ending, norm.eps,
+        )  # fmt: skip
+    elif isinstance(weight, Strips):
         native.product(
-            address(x), address(weight.words), address(bias), address(out),
+            address(x), weight.words.data_ptr(), address(bias), address(out),
             tokens, weight.rows, weight.depth, *ending,
         )  # fmt: skip
     else:

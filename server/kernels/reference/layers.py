@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import cache, partial
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -42,7 +43,7 @@ def feed(inputs: Tensor, rows: RowState) -> Tensor:
     words = inputs.numpy()
     for table, slots in zip(rows.tables.numpy(), words[SLOTS:], strict=True):
         table[words[ROWS, slots >= 0], words[POSITIONS, slots >= 0]] = slots[slots >= 0]
-    return torch.where(inputs[TOKENS] < 0, rows.last_tokens[inputs[ROWS]], inputs[TOKENS])
+    return torch.from_numpy(np.where(words[TOKENS] < 0, rows.last_tokens.numpy()[words[ROWS]], words[TOKENS]))
 
 
 def normalize(x: Tensor, norm: Norm) -> Tensor:
