@@ -1,6 +1,7 @@
 """The scheduler's policies, one at a time."""
 
 import random
+from statistics import fmean
 
 import pytest
 from slotline.server.engine.request import Request
@@ -119,9 +120,9 @@ def test_rows_with_a_long_common_prefix_attend_to_it_together():
     assert [sequence.arrival for sequence in sequences] == [0, 2, 3, 4, 1]
 
 
-@pytest.mark.parametrize("median", [60, 180, 500])
-def test_a_full_pool_stays_full_and_recomputes_little_when_limits_are_far_above_real_lengths(median):
-    chance, slots = random.Random(median), 40_000
+def serve_a_queue(median, seed):
+    """The share of tokens that were computed twice, and how full the pool was while requests waited."""
+    chance, slots = random.Random(seed), 40_000
     scheduler, lengths = new_scheduler(slots, rows=1024, step_tokens=8192), {}
     for number in range(1000):
         prompt = [number] * min(1024, 4 + int(chance.lognormvariate(4.9, 1.2)))
@@ -135,7 +136,12 @@ def test_a_full_pool_stays_full_and_recomputes_little_when_limits_are_far_above_
         computed += len(step.decodes) + sum(end - start for _, start, end in step.chunks)
         if (load := scheduler.take_report().load).waiting:
             fill.append(1 - load.free_slots / slots)
-    recomputed, mean_fill = computed / sum(lengths.values()) - 1, sum(fill) / len(fill)
-    print(f"{recomputed:.2%} recomputed, {mean_fill:.1%} full")
-    assert 0 <= recomputed < 0.02
-    assert mean_fill > 0.85
+    return computed / sum(lengths.values()) - 1, fmean(fill)
+
+
+@pytest.mark.parametrize("median", [60, 180, 500])
+def test_a_full_pool_stays_full_and_recomputes_little_when_limits_are_far_above_real_lengths(median):
+    # One queue's fill moves by two points with any change to the steps in which its requests start.
+    recomputed, fills = zip(*(serve_a_queue(median, seed) for seed in range(5)), strict=True)
+    assert all(0 <= share < 0.02 for share in recomputed)
+    assert fmean(fills) > 0.85
