@@ -42,9 +42,10 @@ test-interop: $(READY) $(NODE_MODULES) ## Run the tests that need the programs i
 test-agents: $(READY) build/agents/installed ## Run a tool loop with each agent library: [ARGS="LOOP ..."]
 	OMP_WAIT_POLICY=PASSIVE $(PYTHON) -m tests.agents build/agents/bin/python $(ARGS)
 
+# Compiling kernels takes most of the time, and the slow tests are neighbours, so workers take one at a time.
 test-gpu: $(READY) ## Run the tests that need a GPU, and fail if there is none
 	@$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch finds no CUDA device')"
-	$(PYTHON) -m pytest -m gpu $(ARGS)
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -m gpu -n auto --maxprocesses 14 --maxschedchunk 1 $(ARGS)
 
 soak: $(READY) ## Put a server through 20,000 rough calls: [ARGS="--rounds N --seed N --model NAME"]
 	OMP_WAIT_POLICY=PASSIVE $(PYTHON) -m tests.soak $(ARGS)
