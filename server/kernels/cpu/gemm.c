@@ -15,6 +15,7 @@ enum { TILE = LANES == 16 ? 8 : BFLOAT16 ? 4 : 6 };
 // From so many tiles on, a strip is read mostly from the L2 cache, and no longer from memory.
 enum { MANY_TILES = 32 };
 enum { LINE = 64, NEAR = 16 };  // bytes in a cache line; steps of a product that hide the L2 cache's latency
+enum { FAR = 4096 };  // bytes that hide memory's latency, for a strip that is read only once
 
 const int lanes = LANES;  // for Python to read
 
@@ -29,8 +30,8 @@ INLINE floats multiply_add(floats sum, words weights, word x) {
 #endif
 }
 
-// While it works, it fetches `pace` bytes a step of the strips that are next, starting at `ahead`. With no pace,
-// it brings its own strips into the L1 cache instead.
+// While it works, it fetches `pace` bytes a step, from `ahead` bytes into each strip, which may be in the next one.
+// With no pace, it brings its own strips into the L1 cache instead.
 INLINE void multiply(
     const int tokens, const word *x, int64_t depth, const words *strips[2], int64_t ahead, int pace,
     floats out[][2]
@@ -80,7 +81,7 @@ void product(
         for (int64_t token = 0, taken; token < tokens; token += taken) {
             floats sums[TILE][2];
             const word *from = x + token * depth;
-            int64_t left = tokens - token, ahead = depth * (sizeof(words) + token / TILE * pace);
+            int64_t left = tokens - token, ahead = tiles == 1 ? FAR : depth * (sizeof(words) + token / TILE * pace);
             if (left >= TILE && tiles > MANY_TILES) {
                 for (int half = 0; half < 2; half++) {
                     for (int64_t at = 0; at < depth * pace; at += LINE)
