@@ -2,9 +2,12 @@
 
 import random
 
+import numpy as np
 import pytest
 import torch
-from slotline.server.engine.runner.threads import Threads
+from slotline.server.engine.runner.batch import HostBatch
+from slotline.server.engine.runner.threads import Threads, step_work
+from slotline.server.kernels.interface import Spans
 
 from tests import folders
 from tests.serving import serve
@@ -56,6 +59,19 @@ def test_it_follows_a_neighbour_that_comes_and_goes():
 def test_stalls_count_only_if_fewer_threads_escape_them(seed):
     assert slowdown(Threads(2), OWN, 3000, seed=seed, stalls={2: 0.3}) < 1.3
     assert slowdown(Threads(2), OWN, 3000, seed=seed, stalls={2: 0.005, 1: 0.005}) < 1.05
+
+
+def test_a_long_prompt_is_not_taken_for_a_neighbour():
+    threads, taken, least = Threads(2), 0, 0
+    slowdown(threads, OWN, 300)
+    for _ in range(10):
+        for end in range(256, 5121, 256):
+            spans = Spans(*np.array([[0], [256], [0], [end]], np.int32))
+            seconds = 0.07 + end / 10_000
+            count = threads.choose(step_work(HostBatch(None, spans)))
+            threads.record(seconds * 2 / count)
+            taken, least = taken + seconds * 2 / count, least + seconds
+    assert taken / least < 1.03
 
 
 def test_one_core_has_no_choice():

@@ -14,6 +14,8 @@ from statistics import fmean, median
 
 import torch
 
+from .batch import HostBatch
+
 _KEPT_STEPS, _FEWEST_STEPS = 8, 3  # of one size, that a trial is compared with
 _TRIAL_STEPS = 6  # that another count must stay ahead for
 _SLOWDOWN = 1.5  # times the usual, which starts a trial of fewer threads at once
@@ -22,6 +24,14 @@ _NEAR = 1.25  # A count that loses by less may be on the way to a better one.
 # After a trial that wasted a second, steps run this long before the next in that direction.
 _PAUSE_FACTORS = {-1: 300, +1: 30}
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.25, 60.0
+_SCORES_PER_TOKEN = 1024  # of attention, that take about as long as a token's products
+
+
+def step_work(batch: HostBatch) -> int:
+    """In tokens. It counts attention too, or a long prompt's later steps would pass for a slowdown."""
+    counts = batch.spans.counts
+    own = int(counts.sum() + counts @ (batch.spans.end_keys / _SCORES_PER_TOKEN))
+    return own + (step_work(batch.encoder) if batch.encoder else 0)
 
 
 class Threads:

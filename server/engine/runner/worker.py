@@ -21,7 +21,7 @@ from .batch import HostBatch
 from .graphs import Direct, Function, Graphs, Program
 from .pictures import IN_PICTURE, Features
 from .rows import Rows
-from .threads import Threads
+from .threads import Threads, step_work
 from .transfer import upload
 
 
@@ -143,10 +143,9 @@ class Worker:
     def run(self) -> None:
         batch = self._next
         del self._next  # It may hold pixels or an adapter, which must not outlive the step.
-        tokens = sum(part.inputs.shape[1] for part in (batch, batch.encoder) if part is not None)
         self._seen = self._see(batch) if batch.pictures.size else None
         try:
-            with self._threads.adapting(tokens) if self._threads else nullcontext():
+            with self._threads.adapting(step_work(batch)) if self._threads else nullcontext():
                 for program in self._loaded:
                     program.run(replay=self._seen is None)
         finally:
