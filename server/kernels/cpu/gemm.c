@@ -37,7 +37,7 @@ INLINE void multiply(
     floats out[][2]
 ) {
     floats sums[TILE][2] = {};
-#pragma GCC unroll 4
+#pragma GCC unroll 2
     for (int64_t k = 0; k < depth; k++, ahead += pace) {
         for (int half = 0; half < 2; half++)
             if (pace) __builtin_prefetch((const char *)strips[half] + ahead, 0, 2);
@@ -101,13 +101,13 @@ void product(
 
 void norm(const element *, const void *, const void *, element *, int64_t, int64_t, int64_t, int64_t, int64_t, float);
 
-// For one token, whose norm takes less time than a second call from Python would.
+// For a few tokens, whose norm takes less time than a second call from Python would.
 void normed_product(
     const element *x, const void *gain, const void *shift, const words *weight, const element *bias, element *out,
-    int64_t rows, int64_t depth, int64_t wide, int64_t centered, int64_t activation, int64_t gated, int64_t adds,
-    int64_t threads, float eps
+    int64_t tokens, int64_t rows, int64_t depth, int64_t wide, int64_t centered, int64_t activation, int64_t gated,
+    int64_t adds, int64_t threads, float eps
 ) {
-    word normed[depth];
-    norm(x, gain, shift, (element *)normed, 1, sizeof normed / sizeof(element), wide, centered, 1, eps);
-    product(normed, weight, bias, out, 1, rows, depth, activation, gated, adds, threads);
+    word normed[tokens][depth];
+    norm(x, gain, shift, (element *)normed, tokens, sizeof normed[0] / sizeof(element), wide, centered, threads, eps);
+    product(normed[0], weight, bias, out, tokens, rows, depth, activation, gated, adds, threads);
 }

@@ -18,7 +18,7 @@ from .library import Library, address, library
 _ACTIVATIONS = {None: 0, "silu": 1, "gelu": 2, "gelu_tanh": 3, "relu": 4, "clamped_swiglu": 5}
 _CODINGS = {"int4": 0, "int8": 1, "fp4": 2, "fp8": 3}
 _SCALE_DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
-_FEW_TOKENS = 32  # for more, widening a grouped matrix once is faster
+_FEW_TOKENS = 32  # For more, widening a grouped matrix once is faster, and a norm is too large for the stack.
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,7 +62,7 @@ def linear(
     out: Tensor | None = None,
 ) -> Tensor:
     tokens = x.shape[0]
-    if norm is not None and not (tokens == 1 and isinstance(weight, Strips)):
+    if norm is not None and not (tokens <= _FEW_TOKENS and isinstance(weight, Strips)):
         x, norm = layers.norm(x, norm), None
     if isinstance(weight, Strips):
         native = weight.native
@@ -86,8 +86,8 @@ def linear(
     if isinstance(weight, Strips) and norm is not None:
         native.normed_product(
             address(x), address(norm.weight), address(norm.bias), weight.words.data_ptr(), address(bias),
-            address(out), weight.rows, weight.depth, norm.weight.dtype == torch.float32, norm.centered,
-            *ending, norm.eps,
+            address(out), tokens, weight.rows, weight.depth, norm.weight.dtype == torch.float32,
+            norm.centered, *ending, norm.eps,
         )  # fmt: skip
     elif isinstance(weight, Strips):
         native.product(

@@ -39,7 +39,7 @@ class Library:
 
         self.lanes = ctypes.c_int.in_dll(loaded, "lanes").value  # 32-bit words in a vector register
         self.product = function("product", 4, 7, 0)
-        self.normed_product = function("normed_product", 6, 8, 1)
+        self.normed_product = function("normed_product", 6, 9, 1)
         self.grouped_product = function("grouped_product", 5, 5, 0)
         self.widen_grouped = function("widen_grouped", 2, 2, 0)
         self.norm = function("norm", 4, 5, 1)
