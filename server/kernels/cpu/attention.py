@@ -10,6 +10,7 @@ from torch import Tensor
 from .. import reference
 from ..interface import Heads, Ints, Scoring, Spans
 from ..reference.attention import Group
+from ..reference.dot_product import MANY_KEYS
 from .library import address, library
 
 _SHORT_SPAN = 9  # tokens, as of a draft. Taking each as a decode costs less than torch's calls.
@@ -30,6 +31,12 @@ class Plan:
     @cached_property
     def spans_address(self) -> int:
         return self.spans.ctypes.data
+
+    @cached_property
+    def short_prompts(self) -> bool:
+        """Over many keys, or with AMX, torch's products take bfloat16 as it is, and are faster than ours."""
+        _, _, first_keys, end_keys = self.spans[:, self.decodes :]
+        return bool((end_keys - first_keys < MANY_KEYS).all()) and not torch.cpu._is_amx_tile_supported()
 
     def groups(self, skipped: int) -> list[Group]:
         """The reference's plan for all but so many decodes."""
@@ -72,9 +79,8 @@ def plan_attention(
 
 def attend(queries: Tensor, cache: Tensor, plan: Plan, scoring: Scoring) -> Tensor:
     native = library(cache.dtype)
-    # In bfloat16, torch's products have instructions that take two numbers at a time.
     plain = scoring.slopes is None and scoring.distance_bias is None and scoring.sinks is None
-    takes_prompts = cache.dtype == torch.float32 and plain and not scoring.softcap
+    takes_prompts = plain and not scoring.softcap and (cache.dtype == torch.float32 or plan.short_prompts)
     if (
         native is None
         or not (plan.decodes or takes_prompts)

@@ -7,13 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 # From these sizes on, the products repay compiling them for a shape that only this step has.
-_MANY_QUERIES, _MANY_KEYS = 16, 512
+_MANY_QUERIES, MANY_KEYS = 16, 512
 _MOST_SCORES = 1 << 23  # that exist at once
 
 
 def dot_product_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> Tensor:
     """q is [B, G, Q, D], and k and v are [B, G, K, D]. mask is [B, 1, Q, K], and holds 0 or -inf."""
-    large = q.shape[2] >= _MANY_QUERIES and k.shape[2] >= _MANY_KEYS
+    large = q.shape[2] >= _MANY_QUERIES and k.shape[2] >= MANY_KEYS
     if large and q.dtype == torch.bfloat16 and _products_are_faster():
         return _by_products(q, k, v, mask, scale)
     return F.scaled_dot_product_attention(q, k, v, mask, scale=scale)
