@@ -113,8 +113,9 @@ def attend(queries: Tensor, cache: Tensor, plan: Plan, scoring: Scoring) -> Tens
     if count > work.SPLITS_ONLY:
         blocks = tile_blocks(count * query_heads, width, queries.element_size())
         jobs = (count // work.tile_tokens(heads) + 8) * (work.TILE_ROWS // blocks.rows) * heads.kv
+        freezes = not 100 <= launch.card().capability < 120  # Triton 3.6 cannot compile it for tensor memory.
         run(
-            _attend_tiles, (min(MOST_PROGRAMS, jobs),), *arguments, **constants,
+            _attend_tiles, (min(MOST_PROGRAMS, jobs),), *arguments, **constants, MAY_FREEZE=freezes,
             ROWS=blocks.rows, KEYS=blocks.keys, num_warps=blocks.warps, num_stages=blocks.stages,
         )  # fmt: skip
     short = work.is_short(heads, count)
@@ -140,7 +141,7 @@ def _attend_tiles(
     parts, part_weights, slopes, distance_bias, sinks, table_stride,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr,
     SCALE: tl.constexpr, SOFTCAP: tl.constexpr, WINDOW: tl.constexpr, CAUSAL: tl.constexpr,
-    REACH: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, PDL: tl.constexpr,
+    REACH: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, MAY_FREEZE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     tiles, tile_count = packed + 2 + tl.load(packed) * _ITEM, tl.load(packed + 1)
     # In this order, so that the splits need not wait. They read while the tiles multiply.
@@ -178,7 +179,7 @@ def _attend_tiles(
         )  # fmt: skip
         # The top score only keeps exp2 in range, and any type but float16 has range to spare. So the top of
         # those last keys can stand for all the others, which saves rescaling the sums after every block.
-        FROZEN: tl.constexpr = q.dtype != tl.float16 and WINDOW == 0
+        FROZEN: tl.constexpr = MAY_FREEZE and q.dtype != tl.float16 and WINDOW == 0
         state = _scan(
             state, q, places, heads, source, start, middle, slopes, distance_bias,
             KV_HEADS, SIZE, SCALE, SOFTCAP, WINDOW, CAUSAL, REACH, KEYS, RAGGED=False, FROZEN=FROZEN,
