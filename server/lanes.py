@@ -7,6 +7,7 @@ tokenizing a megabyte needs a hundred more.
 import asyncio
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -38,7 +39,11 @@ def run(size: int, work: Callable[[], T]) -> asyncio.Future[T]:
     box = [work]  # An executor keeps a cancelled job until its turn, but an emptied box holds no input.
 
     def job() -> T:
-        result = box[0]()
+        try:
+            result = box[0]()
+        except Exception as error:  # Its frames would hold what it has made while the next jobs run.
+            traceback.clear_frames(error.__traceback__)
+            raise
         if lane is _large:  # The job's end and the loop's use of its result would hold the GIL back to back.
             time.sleep(_LEAST_REST_SECONDS)
         return result

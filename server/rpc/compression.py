@@ -1,5 +1,6 @@
 """Inflates compressed requests. grpc would do it on the event loop, where 16 KB can become 16 MiB."""
 
+import io
 import zlib
 
 from google.protobuf.message import DecodeError
@@ -17,11 +18,12 @@ def inflate(data: bytes, most: int) -> bytes | None:
     """The message as it was before any compression, or None if that has over `most` bytes."""
     if not data.startswith(_FIRST_BYTES):
         return data if len(data) <= most else None
-    inflater, pieces, room = zlib.decompressobj(_EITHER_HEADER), [], most + 1
+    # Joining a list of pieces would hold the message twice.
+    inflater, plain, room = zlib.decompressobj(_EITHER_HEADER), io.BytesIO(), most + 1
     try:
         for at in range(0, len(data), _PIECE_BYTES):
-            pieces.append(inflater.decompress(data[at : at + _PIECE_BYTES], room))
-            if not (room := room - len(pieces[-1])):
+            room -= plain.write(inflater.decompress(data[at : at + _PIECE_BYTES], room))
+            if not room:
                 return None
             if inflater.unused_data:
                 raise DecodeError
@@ -29,4 +31,4 @@ def inflate(data: bytes, most: int) -> bytes | None:
         raise DecodeError from None
     if not inflater.eof:
         raise DecodeError
-    return b"".join(pieces)
+    return plain.getvalue()
