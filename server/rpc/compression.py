@@ -1,6 +1,5 @@
 """Inflates compressed requests. grpc would do it on the event loop, where 16 KB can become 16 MiB."""
 
-import io
 import zlib
 
 from google.protobuf.message import DecodeError
@@ -18,12 +17,12 @@ def inflate(data: bytes, most: int) -> bytes | None:
     """The message as it was before any compression, or None if that has over `most` bytes."""
     if not data.startswith(_FIRST_BYTES):
         return data if len(data) <= most else None
-    # Joining a list of pieces would hold the message twice.
-    inflater, plain, room = zlib.decompressobj(_EITHER_HEADER), io.BytesIO(), most + 1
+    # It is measured first. A buffer that grows leaves copies behind, several times its own size.
+    inflater, size = zlib.decompressobj(_EITHER_HEADER), 0
     try:
         for at in range(0, len(data), _PIECE_BYTES):
-            room -= plain.write(inflater.decompress(data[at : at + _PIECE_BYTES], room))
-            if not room:
+            size += len(inflater.decompress(data[at : at + _PIECE_BYTES], most + 1 - size))
+            if size > most:
                 return None
             if inflater.unused_data:
                 raise DecodeError
@@ -31,4 +30,4 @@ def inflate(data: bytes, most: int) -> bytes | None:
         raise DecodeError from None
     if not inflater.eof:
         raise DecodeError
-    return plain.getvalue()
+    return zlib.decompress(data, _EITHER_HEADER, size)
