@@ -72,8 +72,3 @@ def holding_gil() -> Iterator[None]:
             yield
         finally:
             lane.owe_rest(time.thread_time() - began)
-
-
-def loop_held_gil(seconds: float) -> None:
-    """The event loop has just done so for a large input, and the largest inputs must rest for that too."""
-    _large.owe_rest(seconds)

@@ -3,7 +3,7 @@
     with serve_watched(folder, limits={"UNREAD_SECONDS": 1}) as server:
         server.memory().live_mib
 
-Run as a program, this file is `slotline` with a probe in it.
+Run as a program, this file is `slotline` with a probe in it. Without arguments, it is that server's relay.
 """
 
 import ctypes
@@ -20,9 +20,12 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
 
+import psutil
+
 KEY = "a-key"
 AUTHORIZED = (("authorization", f"Bearer {KEY}"),)
 _SETTINGS = "WATCHED_SERVER"
+_MODULE = "tests.watched"
 
 
 class Memory(NamedTuple):
@@ -33,20 +36,41 @@ class Memory(NamedTuple):
 
 
 class Watched:
-    """A ServerProcess, with more methods."""
+    """A ServerProcess, with more methods. They add up the server's own process and its relay."""
 
     def __init__(self, server):
         self._server = server
+        own = psutil.Process(server.process.pid)
+        (relay,) = (child for child in own.children() if _MODULE in child.cmdline())
+        self.processes = own, relay
 
     def __getattr__(self, name):
         return getattr(self._server, name)
 
     def memory(self):
+        return Memory(*map(sum, zip(*map(self._probe, self.processes), strict=True)))
+
+    def cap_memory(self, mib):
+        """From now on, an allocation fails if it would take this much more than its process has."""
+        for process in self.processes:
+            size = int((_status(process, "VmData") + mib) * 2**20)
+            process.rlimit(resource.RLIMIT_DATA, (size, size))
+
+    @contextmanager
+    def peak(self):
+        """Gives an object whose `mib` is how far resident memory rose during the block."""
+        result, before = SimpleNamespace(), self.memory().resident_mib
+        for process in self.processes:
+            Path(f"/proc/{process.pid}/clear_refs").write_text("5")
+        yield result
+        result.mib = sum(_status(process, "VmHWM") for process in self.processes) - before
+
+    def _probe(self, process):
         from tests.serving import wait_until
 
         with self._log_file.open(errors="replace") as log:
             log.seek(0, os.SEEK_END)
-            self.process.send_signal(signal.SIGUSR1)
+            process.send_signal(signal.SIGUSR1)
             pieces = []
             wait_until(lambda: pieces.append(log.read()) or "end of probe" in "".join(pieces), "the probe")
         text = "".join(pieces)
@@ -55,26 +79,12 @@ class Watched:
         ]
         malloc = map(int, re.findall(r"malloc holds (\d+)", text))
         before, after = ((a + b) / 2**20 for a, b in zip(python, malloc, strict=True))
-        return Memory(before, after, self._status("VmRSS"), int(re.search(r"ledger holds (-?\d+)", text)[1]))
+        counted = int(re.search(r"ledger holds (-?\d+)", text)[1])
+        return Memory(before, after, _status(process, "VmRSS"), counted)
 
-    def cap_memory(self, mib):
-        """From now on, an allocation fails if it would take this much more than it has."""
-        size = int((self._status("VmData") + mib) * 2**20)
-        resource.prlimit(self.process.pid, resource.RLIMIT_DATA, (size, size))
 
-    @contextmanager
-    def peak(self):
-        """Gives an object whose `mib` is how far resident memory rose during the block."""
-        result, before = SimpleNamespace(), self.memory().resident_mib
-        Path(f"/proc/{self.process.pid}/clear_refs").write_text("5")
-        yield result
-        result.mib = self._status("VmHWM") - before
-
-    def _status(self, name):
-        return (
-            int(re.search(rf"{name}:\s+(\d+)", Path(f"/proc/{self.process.pid}/status").read_text())[1])
-            / 1024
-        )
+def _status(process, name):
+    return int(re.search(rf"{name}:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]) / 1024
 
 
 @contextmanager
@@ -99,10 +109,14 @@ class _Mallinfo(ctypes.Structure):
     )
 
 
-def _main():
+def _server():
     from slotline.server import cli, limits
     from slotline.server.generation.ledger import Hold, Ledger
+    from slotline.server.rpc.relay import calls
 
+    calls._PROGRAM = _MODULE
+    paths = str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     changes, files, leak = json.loads(os.environ[_SETTINGS])
     for name, value in changes.items():
         assert hasattr(limits, name), name
@@ -114,6 +128,18 @@ def _main():
     Ledger.__init__ = lambda self: ledgers.append(self) or new_ledger(self)
     if leak:
         Hold.__init__ = lambda self, ledger: leaked.append(os.urandom(leak)) or new_hold(self, ledger)
+    _add_probe(ledgers)
+    cli.main()
+
+
+def _relay():
+    from slotline.server.rpc.relay import program
+
+    _add_probe([])
+    program.main()
+
+
+def _add_probe(ledgers):
     libc = ctypes.CDLL(None)
     libc.mallinfo2.restype = _Mallinfo
 
@@ -131,8 +157,7 @@ def _main():
         os.write(2, b"ledger holds %d\nend of probe\n" % counted)
 
     signal.signal(signal.SIGUSR1, probe)
-    cli.main()
 
 
 if __name__ == "__main__":
-    _main()
+    _server() if sys.argv[1:] else _relay()

@@ -6,15 +6,13 @@ from collections import deque
 from collections.abc import Callable
 
 # Streams get this many even from a scheduler thread that never waits.
-_LEAST_MESSAGES_PER_SECOND = 1500
-_LARGEST_BURST = 8
+_LEAST_MESSAGES_PER_SECOND = 3000
+_LARGEST_BURST = 32
 # An Abort or a new call takes several turns of the loop, and waits in each for that turn's messages. But a
 # burst of new calls lengthens every turn, so a long queue must still empty in a bounded number of them.
 _MESSAGES_PER_TURN, _MOST_TURNS = 4, 64
 _RETRY_SECONDS = 0.005
-_URGENT_SECONDS = 0.004  # about what an Abort takes
-# A call's start and end cost the loop about as much as this many messages. grpc accepts one call per turn of
-# the loop, so a burst of them gets in quickly only if the streams make room.
+# A call's start and end cost the loop about as much as this many messages, so streams make room for a burst.
 _MESSAGES_PER_ARRIVAL = 10
 _STREAMS_LEAST_SHARE = 0.25
 
@@ -33,12 +31,7 @@ class Pacer:
         self._clock = clock
         self._credit = 0.0  # messages that need not wait for the scheduler thread
         self._credited_at = clock()
-        self._urgent_until = 0.0
         self._next: asyncio.Handle | None = None
-
-    def give_way(self) -> None:
-        """For a moment, leaves the loop to a call that has just arrived."""
-        self._urgent_until = self._clock() + _URGENT_SECONDS
 
     def release(self) -> None:
         """Call it for each report, which is what the scheduler thread sends before it waits."""
@@ -53,8 +46,7 @@ class Pacer:
 
     def _wake_some(self) -> None:
         wanted = min(len(self.queue), max(_MESSAGES_PER_TURN, len(self.queue) // _MOST_TURNS))
-        contended = self._working() or self._clock() < self._urgent_until
-        count = min(wanted, int(self._credit)) if contended else wanted
+        count = min(wanted, int(self._credit)) if self._working() else wanted
         self._credit = max(0, self._credit - count)
         for _ in range(count):
             self.queue.popleft()()

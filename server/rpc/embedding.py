@@ -45,5 +45,5 @@ class EmbeddingService:
         query.request_id = request.request_id or exchange.headers.get(ID_HEADER, "")
         query.model, query.truncate, query.priority = request.model, request.truncate, request.priority
         pooled = await self._generator.pool(exchange.caller, query, exchange.hold, exchange.record)
-        await exchange.send_headers((ID_HEADER, exchange.record.request_id))
+        exchange.send_headers((ID_HEADER, exchange.record.request_id))
         return pooled

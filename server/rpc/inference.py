@@ -1,23 +1,22 @@
 """slotline.v1.InferenceService.
 
-grpc cancels a handler's task when its caller cancels, disconnects or passes the deadline. That leaves the
+A handler's task is cancelled when its caller cancels, disconnects or passes the deadline. That leaves the
 `generate` block, which frees the slots.
 """
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Any
 
-import grpc
 from slotline.v1 import inference_pb2 as pb
 
 from ..generation.call import Call
 from ..generation.generator import Generator
 from ..generation.query import ID_HEADER
 from .middleware import Exchange
+from .relay.calls import Context, Method
+from .relay.link import Status
 from .requests import read_query
 from .responses import write_delta, write_health, write_live
-from .statuses import Context
 
 SERVICE = pb.DESCRIPTOR.services_by_name["InferenceService"]
 
@@ -64,14 +63,15 @@ class InferenceService:
         query.request_id = query.request_id or exchange.headers.get(ID_HEADER, "")
         async with self._generator.generate(caller, [query], stream, exchange.hold, record) as (call,):
             if call.request is not None:  # Any earlier, a header would keep a proxy from retrying.
-                await exchange.send_headers((ID_HEADER, call.id))
+                exchange.send_headers((ID_HEADER, call.id))
             yield call
 
 
-def serve_health(generator: Generator) -> Any:
+def serve_health(generator: Generator) -> Method:
     """Like a probe, Health needs no key and leaves no trace. Its request has no field, and is never read."""
 
-    async def health(_: object, context: Context) -> bytes:
-        return write_health(generator).SerializeToString()
+    async def health(context: Context) -> Status:
+        await context.write(write_health(generator).SerializeToString())
+        return Status()
 
-    return grpc.stream_unary_rpc_method_handler(health)
+    return health

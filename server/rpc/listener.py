@@ -1,10 +1,9 @@
-"""The grpc.aio server: its options, its socket and the services on it."""
+"""The gRPC server: its options, its socket and the services on it."""
 
 import asyncio
 import socket
-from typing import Any
+from contextlib import suppress
 
-import grpc
 from grpc_health.v1 import health, health_pb2
 from grpc_reflection.v1alpha import reflection
 
@@ -15,6 +14,8 @@ from ..generation.ledger import Ledger
 from ..security import Security, Tls, read_pem
 from . import compression, embedding, inference, standard, tokenizer
 from .middleware import Middleware
+from .relay.calls import Calls
+from .relay.link import Listen
 
 _INFERENCE, _TOKENIZER = inference.SERVICE.full_name, tokenizer.SERVICE.full_name
 _EMBEDDING = embedding.SERVICE.full_name
@@ -45,56 +46,44 @@ _GRACE_SECONDS = 1.0
 class Listener:
     def __init__(self, generator: Generator, security: Security) -> None:
         self._generator = generator
-        self._credentials = None if security.tls is None else _credentials(security.tls)
-        self._server = grpc.aio.server(
-            options=(*_OPTIONS, ("grpc.max_allowed_incoming_connections", limits.connections()))
-        )
+        self._tls = None if security.tls is None else _read_tls(security.tls)
         self._health = health.aio.HealthServicer()
         self._publishing: set[asyncio.Task[None]] = set()
-        middleware = Middleware(generator, security)
-        # A registered method has its own queue of new calls, so Health and Abort pass a flood of Generate.
-        register = self._server.add_registered_method_handlers
-        methods = middleware.serve(inference.SERVICE, inference.InferenceService(generator))
-        register(_INFERENCE, methods | {"Health": inference.serve_health(generator)})
-        register(_TOKENIZER, middleware.serve(tokenizer.SERVICE, tokenizer.TokenizerService(generator)))
-        register(_EMBEDDING, middleware.serve(embedding.SERVICE, embedding.EmbeddingService(generator)))
-        keyless = Ledger()
-        register(health.SERVICE_NAME, standard.health_methods(self._health, keyless))
-        services = (_INFERENCE, _TOKENIZER, _EMBEDDING, health.SERVICE_NAME, reflection.SERVICE_NAME)
+        middleware, keyless = Middleware(generator, security), Ledger()
+        generating = middleware.serve(inference.SERVICE, inference.InferenceService(generator))
+        services = {
+            _INFERENCE: generating | {"Health": inference.serve_health(generator)},
+            _TOKENIZER: middleware.serve(tokenizer.SERVICE, tokenizer.TokenizerService(generator)),
+            _EMBEDDING: middleware.serve(embedding.SERVICE, embedding.EmbeddingService(generator)),
+            health.SERVICE_NAME: standard.health_methods(self._health, keyless),
+        }
         # grpcio has only v1alpha, whose messages are the same on the wire as v1's.
-        for name in (reflection.SERVICE_NAME, "grpc.reflection.v1.ServerReflection"):
-            register(name, standard.reflection_methods(services, keyless))
-        self._server.add_generic_rpc_handlers([_Unknown(middleware)])
+        services |= dict.fromkeys(
+            (reflection.SERVICE_NAME, "grpc.reflection.v1.ServerReflection"),
+            standard.reflection_methods([*services, reflection.SERVICE_NAME], keyless),
+        )
+        self._methods = {f"{service}/{name}": own[name] for service, own in services.items() for name in own}
+        self._calls = Calls(self._methods, middleware.refuse_unknown, generator.fail)
 
     async def start(self, address: str) -> str:
         """Returns the address, with the port that the system chose if it was 0."""
-        bound = self._bind(address)
-        await self._publish(self._generator.state)
-        self._generator.watchers.append(self._on_state)
-        await self._server.start()
-        return bound
-
-    async def stop(self) -> None:
-        await self._server.stop(_GRACE_SECONDS)
-
-    def _bind(self, address: str) -> str:
         is_unix = address.startswith("unix:")
         host, _, port = address.rpartition(":")
         if not is_unix and not (host and port.isdecimal() and int(port) < 1 << 16):
             raise StartupError(f"--listen {address} must be HOST:PORT, such as 0.0.0.0:50051, or unix:PATH.")
-        try:
-            if is_unix:
-                _check_unused(address.removeprefix("unix:"))
-            if self._credentials is None:
-                bound_port = self._server.add_insecure_port(address)
-            else:
-                bound_port = self._server.add_secure_port(address, self._credentials)
-        except (RuntimeError, OSError) as error:
-            raise StartupError(
-                f"Cannot listen on {address}: it is in use, or is not an address that this process may take. "
-                "Stop the other server, or choose another address with --listen."
-            ) from error
-        return address if is_unix else f"{host}:{bound_port}"
+        if is_unix and _is_in_use(address.removeprefix("unix:")):
+            raise _cannot_listen(address)
+        await self._publish(self._generator.state)
+        self._generator.watchers.append(self._on_state)
+        options = [*_OPTIONS, ("grpc.max_allowed_incoming_connections", limits.connections())]
+        listen = Listen(address, options, [*self._methods], f"{_INFERENCE}/Abort", self._tls)
+        if (bound := await self._calls.start(listen)) is None:
+            await self.stop()
+            raise _cannot_listen(address)
+        return address if is_unix else f"{host}:{bound}"
+
+    async def stop(self) -> None:
+        await self._calls.stop(_GRACE_SECONDS)
 
     def _on_state(self, state: State) -> None:
         task = asyncio.create_task(self._publish(state))
@@ -110,24 +99,20 @@ class Listener:
             await self._health.set(service, statuses.SERVING if good else statuses.NOT_SERVING)
 
 
-class _Unknown(grpc.GenericRpcHandler):
-    """Added last, it gets the calls of methods that no service has."""
-
-    def __init__(self, middleware: Middleware) -> None:
-        self._handler: Any = grpc.stream_stream_rpc_method_handler(middleware.refuse_unknown)
-
-    def service(self, handler_call_details: grpc.HandlerCallDetails) -> Any:
-        return self._handler
-
-
-def _credentials(tls: Tls) -> grpc.ServerCredentials:
-    pair = (read_pem("--tls-key", tls.key), read_pem("--tls-cert", tls.cert))
+def _read_tls(tls: Tls) -> tuple[bytes, bytes, bytes | None]:
     authorities = None if tls.client_ca is None else read_pem("--tls-client-ca", tls.client_ca)
-    return grpc.ssl_server_credentials([pair], authorities, require_client_auth=authorities is not None)
+    return read_pem("--tls-key", tls.key), read_pem("--tls-cert", tls.cert), authorities
 
 
-def _check_unused(path: str) -> None:
+def _is_in_use(path: str) -> bool:
     """grpc replaces a socket file that is in its way, even one that a live server listens on."""
-    with socket.socket(socket.AF_UNIX) as probe:
-        if probe.connect_ex(path) == 0:
-            raise OSError(f"a server answers on {path}")
+    with socket.socket(socket.AF_UNIX) as probe, suppress(OSError):  # as for a path that is too long
+        return probe.connect_ex(path) == 0
+    return False
+
+
+def _cannot_listen(address: str) -> StartupError:
+    return StartupError(
+        f"Cannot listen on {address}: it is in use, or is not an address that this process may take. "
+        "Stop the other server, or choose another address with --listen."
+    )

@@ -84,7 +84,7 @@ def logged(server, since, pattern):
 
 
 def cpu_seconds(server):
-    return sum(psutil.Process(server.process.pid).cpu_times()[:2])
+    return sum(server.processes[0].cpu_times()[:2])
 
 
 # Check before you spend.
@@ -143,7 +143,7 @@ def test_the_size_of_a_compressed_request_is_that_of_its_content(server):
     data = pb.GenerateRequest(prompt="a" * 200_000_000).SerializeToString()
     with server.peak() as peak, refused("RESOURCE_EXHAUSTED", "16777216 bytes once decompressed"):
         rough.compressed(server, data, AUTHORIZED, count=1)[0].result()
-    assert peak.mib < 60
+    assert peak.mib < 20
 
 
 def test_the_standard_services_refuse_large_and_broken_requests(server):
@@ -365,7 +365,7 @@ def test_unfinished_connections_cannot_take_every_descriptor(server):
         for _ in range(1100):
             stack.enter_context(socket.create_connection(server.target.split(":"), PATIENCE))
         assert rough.post(server, TEXT, **SHORT)[0] == 200
-        assert psutil.Process(server.process.pid).num_fds() < 700
+        assert max(process.num_fds() for process in server.processes) < 1000
 
 
 # Ordinary callers.

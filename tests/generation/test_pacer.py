@@ -41,9 +41,9 @@ def test_no_tokens_are_merged_while_the_scheduler_thread_waits():
 
 
 def test_a_scheduler_thread_that_never_waits_slows_all_streams_alike_but_never_a_lone_one():
-    woken = simulate(60, 500, working=True)
-    assert {len(streams) for streams in woken.values()} <= {2, 3, 4}
-    assert longest_gap(woken, 60) in (20, 21)
+    woken = simulate(120, 500, working=True)
+    assert {len(streams) for streams in woken.values()} <= {5, 6, 7}
+    assert longest_gap(woken, 120) in (20, 21)
     assert longest_gap(simulate(1, 900, working=True), 1) == 1
 
 
@@ -68,25 +68,10 @@ def test_messages_stop_when_a_launch_begins_and_go_on_after_it():
     asyncio.run(run())
 
 
-def test_streams_give_way_to_an_abort_but_only_for_a_moment():
-    async def run():
-        now, woken = 0, []
-        pacer = Pacer(lambda: False, clock=lambda: now)
-        pacer.queue.extend(partial(woken.append, stream) for stream in range(4))
-        pacer.give_way()
-        pacer.release()
-        assert not woken
-        now = 0.005
-        pacer.release()
-        assert len(woken) == 4
-
-    asyncio.run(run())
-
-
 def test_a_burst_of_new_calls_slows_streams_but_never_stops_them():
-    woken = simulate(60, 125, working=True, arrivals=10)
+    woken = simulate(60, 250, working=True, arrivals=10)
     assert {len(streams) for streams in woken.values()} <= {2, 3, 4}
-    assert len(woken) == 125
+    assert len(woken) == 250
 
 
 def test_the_queue_empties_even_if_a_launch_never_ends():

@@ -37,7 +37,9 @@ def assert_matches(server, model):
 
 
 def followers(server):
-    return psutil.Process(server.process.pid).children()
+    return [
+        child for child in psutil.Process(server.process.pid).children() if "follower" in str(child.cmdline())
+    ]
 
 
 def has_exited(process):
