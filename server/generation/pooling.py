@@ -1,5 +1,7 @@
 """A call that embeds or reranks. Each of its texts is one request to the engine."""
 
+import asyncio
+from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -19,6 +21,7 @@ from .model import ServedModel
 Vectors = NDArray[np.float32]  # [texts, width]
 
 _BATCH_BYTES = 64 << 10  # are tokenized at a time, while the engine has those before
+_BATCHES_AT_ONCE = 2  # One thread tokenizes more slowly than a GPU embeds.
 _LEAST_CHARGE = 64  # tokens of the queue for one text, which costs something however short it is
 
 
@@ -174,8 +177,17 @@ async def prompts(query: PoolingQuery, model: ServedModel) -> AsyncIterator[list
     asked = None
     if query.query is not None:
         (asked,) = await lanes.run(len(query.query), partial(_tokenize, [query.query], query, model))
-    for first, texts, size in _batches(query.texts):
-        yield await lanes.run(size, partial(_frame_all, first, texts, asked, query, model))
+    begun: deque[asyncio.Future[list[list[int]]]] = deque()
+    try:
+        for first, texts, size in _batches(query.texts):
+            begun.append(lanes.run(size, partial(_frame_all, first, texts, asked, query, model)))
+            if len(begun) == _BATCHES_AT_ONCE:
+                yield await begun.popleft()
+        while begun:
+            yield await begun.popleft()
+    finally:
+        for batch in begun:
+            batch.cancel()
 
 
 def _batches(texts: Sequence[str | list[int]]) -> Iterator[tuple[int, list[str | list[int]], int]]:
