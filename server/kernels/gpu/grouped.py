@@ -84,7 +84,8 @@ def choose_tiles(count: int, matrix: Grouped, itemsize: int) -> Tiles:
         return gemv_tiles(matrix)
     card, count = launch.card(), triton.next_power_of_2(count)
     blocks = triton.cdiv(matrix.rows, 128)
-    most = 256 if 2 * blocks * (count // 256) >= card.multiprocessors else 128  # the fewer splits, the better
+    # The fewer splits, the better. But eight bits would leave a tile of 256 tokens too little shared memory.
+    most = 256 if 2 * blocks * (count // 256) >= card.multiprocessors and BITS[matrix.coding] == 4 else 128
     tiles = gemm_tiles(min(count, most), matrix, itemsize)
     programs = triton.cdiv(count, tiles.tokens) * triton.cdiv(matrix.rows, tiles.rows)
     room = card.multiprocessors * (4 if tiles.tokens <= 8 else 2 if tiles.tokens <= 64 else 1)
@@ -122,7 +123,7 @@ def gemm_tiles(tokens: int, matrix: Grouped, itemsize: int) -> Tiles:
 
 def is_worth_widening(count: int) -> bool:
     """For so many tokens, cuBLAS gains more than it costs to write the matrix out in 16 bits."""
-    return count > (1024 if launch.card().hopper else 512)
+    return count > 512
 
 
 def widen(matrix: Grouped, depth: int, dtype: torch.dtype) -> Tensor:
