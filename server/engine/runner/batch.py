@@ -111,6 +111,11 @@ def lay_out_chunks(chunks: list[Chunk], tokens: list[abc.Sequence[int]], memory:
     return _with_pictures(batch, [chunk.sequence for chunk in chunks])
 
 
+def shifts_of(sequences: list[Sequence], spans: Spans) -> dict[Sequence, int]:
+    """Added to one of its sequence's positions, each gives that token's place in the batch."""
+    return dict(zip(sequences, (spans.counts.cumsum() - spans.end_keys).tolist(), strict=True))
+
+
 def _with_pictures(batch: HostBatch, sequences: list[Sequence]) -> HostBatch:
     if not any(sequence.pictures for sequence in sequences):
         return batch

@@ -8,17 +8,12 @@ import torch
 from torch import Tensor
 
 from ...kernels.interface import Ints
+from ..scheduler.step_sizes import padded_sizes
 from .transfer import Inbound
 
 # Takes the upload and the padded size. It writes its results to buffers that outlive it, so that all
 # graphs can share one pool for their temporaries.
 Function = Callable[[Tensor, int], None]
-
-
-def padded_sizes(largest: int) -> list[int]:
-    """Matrix products work in tiles of 128 tokens, and are no faster at the sizes in between."""
-    sizes = [1, 2, 4, 8, 16, 32, 64, 96, 128, 192, *range(256, 2048, 128), *range(2048, largest, 256)]
-    return [size for size in sizes if size < largest] + [largest]
 
 
 class Direct:

@@ -13,7 +13,7 @@ from ...kernels.interface import TOKENS
 from ...models.interface import Batch
 from ...models.predictor import WithPredictor
 from ..scheduler.step import Chunk, Sequence
-from .batch import HostBatch, lay_out_chunks
+from .batch import HostBatch, lay_out_chunks, shifts_of
 from .sampler import Sampled
 from .transfer import upload
 from .worker import Worker
@@ -47,10 +47,8 @@ class MtpDrafter:
 
     def draft(self, lengths: dict[Sequence, int]) -> dict[Sequence, list[int]]:
         """The first guess computes the last position again, where a rejected token may have been stored."""
-        spans, sequences = self._last.batch.spans, sorted(lengths, key=lengths.__getitem__, reverse=True)
-        shifts = dict(
-            zip(self._last.sequences, (spans.counts.cumsum() - spans.end_keys).tolist(), strict=True)
-        )
+        sequences = sorted(lengths, key=lengths.__getitem__, reverse=True)
+        shifts = shifts_of(self._last.sequences, self._last.batch.spans)
         places = upload(np.array([shifts[s] + len(s.tokens) - 2 for s in sequences]), self._hidden.device)
         torch.index_select(self._hidden, 0, places, out=self._carried[: len(sequences)])
         tokens = {sequence: [sequence.tokens[-1]] for sequence in sequences}

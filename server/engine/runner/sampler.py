@@ -12,7 +12,7 @@ from ...kernels.interface import SAMPLING_WORDS, Ints, Spans
 from ...models.interface import LanguageModel
 from ..scheduler.step import Chunk, Sequence, Step, StepResult
 from . import logprobs
-from .batch import HostBatch, lay_out
+from .batch import HostBatch, lay_out, shifts_of
 from .runner import Launch, Runner
 from .transfer import Outbound, upload
 from .verification import Verification
@@ -130,8 +130,7 @@ class Sampler(Runner[Sampled]):
     ) -> list[logprobs.PendingScores]:
         if not chunks:
             return []
-        # Added to a position, this gives its token's place in the batch.
-        shifts = dict(zip(sequences, spans.counts.cumsum() - spans.end_keys, strict=True))
+        shifts = shifts_of(sequences, spans)
         sources = np.concatenate([np.arange(start, end) + shifts[s] for s, start, end in chunks])
         targets = np.concatenate([s.request.prompt[start + 1 : end + 1] for s, start, end in chunks])
         requests = [s.request for s, start, end in chunks for _ in range(start, end)]

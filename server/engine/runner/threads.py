@@ -52,15 +52,15 @@ class Threads:
         self._trying = False
 
     @contextmanager
-    def adapting(self, tokens: int) -> Iterator[None]:
-        if (count := self.choose(tokens)) != torch.get_num_threads():
+    def adapting(self, work: int) -> Iterator[None]:
+        if (count := self.choose(work)) != torch.get_num_threads():
             torch.set_num_threads(count)
         began = time.perf_counter()
         yield
         self.record(time.perf_counter() - began)
 
-    def choose(self, tokens: int) -> int:
-        self._size = round(4 * math.log2(max(1, tokens)))  # Steps within a fifth of each other are alike.
+    def choose(self, work: int) -> int:
+        self._size = round(4 * math.log2(max(1, work)))  # Steps within a fifth of each other are alike.
         for direction, pause in self._pauses.items():
             if pause <= 0 and self._rival == self._settled and self._exists(self._settled + direction):
                 self._rival += direction

@@ -5,6 +5,8 @@ A long step stalls every stream, and leaves nothing to join the steps that follo
 decoding, prompts are spread over a few steps.
 """
 
+from bisect import bisect_left
+
 from .step import Sequence
 
 # Tokens: about where a GPU's products stop waiting for the weights. An expert multiplies only a few of them.
@@ -14,9 +16,16 @@ _SPREAD = 4  # steps
 _RECENT_PROMPTS = 4
 
 
+def padded_sizes(largest: int) -> list[int]:
+    """A GPU pads a step to one of these. Its products work in tiles of 128 tokens anyway."""
+    sizes = [1, 2, 4, 8, 16, 32, 64, 96, 128, 192, *range(256, 2048, 128), *range(2048, largest, 256)]
+    return [size for size in sizes if size < largest] + [largest]
+
+
 class StepSizes:
     def __init__(self, limit: int, experts: bool) -> None:
         self._limit = limit
+        self._sizes = padded_sizes(limit)
         self._shortest = _SHORTEST_WITH_EXPERTS if experts else _SHORTEST
         self._uncached = 1.0  # the share of recent prompts' tokens that had to be computed
 
@@ -31,5 +40,4 @@ class StepSizes:
             backlog = begun + waiting_tokens * self._uncached
             tokens = int(min(backlog / _SPREAD, _LONGEST_SHARE * self._limit))
         wanted = max(self._shortest, decodes + max(decodes, tokens, least_chunk))
-        tile = 128 if wanted <= 2048 else 256  # A GPU pads a step to a multiple of this anyway.
-        return min(self._limit, wanted + -wanted % tile)
+        return self._sizes[bisect_left(self._sizes, min(self._limit, wanted))]

@@ -64,46 +64,56 @@ def linear(
     tokens = x.shape[0]
     if norm is not None and not (tokens <= _FEW_TOKENS and isinstance(weight, Strips)):
         x, norm = layers.norm(x, norm), None
-    if isinstance(weight, Strips):
-        native = weight.native
-    elif isinstance(weight, Joined):
+    if isinstance(weight, Strips) or (
+        isinstance(weight, Grouped) and tokens <= _FEW_TOKENS and library(x.dtype)
+    ):
+        if out is None:
+            width = weight.rows // 2 if gated else weight.rows
+            out = x.new_empty(tokens, width) if residual is None else residual
+        ending = (_ACTIVATIONS[activation], gated, out is residual, torch.get_num_threads())
+        _product_in_c(x, weight, bias, norm, out, ending)
+        return out
+    if isinstance(weight, Joined):
         y = torch.cat([linear(x, part) for part in weight.parts], dim=1)
-        return finish(y if bias is None else y.add_(bias), activation, gated, residual, out)
-    elif not isinstance(weight, Grouped) or (found := library(x.dtype)) is None:
+    elif isinstance(weight, Grouped) and library(x.dtype):
+        y = _widened_product(x, weight)
+    else:
         return reference.linear(
             x, weight, bias, activation=activation, gated=gated, residual=residual, out=out
         )
-    elif tokens > _FEW_TOKENS:
-        y = _widened_product(x, weight)
-        return finish((y if bias is None else y.add_(bias)).to(x.dtype), activation, gated, residual, out)
-    else:
-        native = found
-    if out is None:
-        out = (
-            x.new_empty(tokens, weight.rows // 2 if gated else weight.rows) if residual is None else residual
-        )
-    ending = (_ACTIVATIONS[activation], gated, out is residual, torch.get_num_threads())
-    if isinstance(weight, Strips) and norm is not None:
-        native.normed_product(
-            address(x), address(norm.weight), address(norm.bias), weight.words.data_ptr(), address(bias),
-            address(out), tokens, weight.rows, weight.depth, norm.weight.dtype == torch.float32,
-            norm.centered, *ending, norm.eps,
-        )  # fmt: skip
-    elif isinstance(weight, Strips):
-        native.product(
-            address(x), weight.words.data_ptr(), address(bias), address(out),
-            tokens, weight.rows, weight.depth, *ending,
-        )  # fmt: skip
-    else:
-        inputs = torch.empty(tokens, weight.stored_columns, dtype=torch.float32)
-        native.grouped_product(
-            address(x), _described(weight), address(bias), address(out), address(inputs), tokens, *ending
-        )
-    return out
+    return finish((y if bias is None else y.add_(bias)).to(x.dtype), activation, gated, residual, out)
 
 
 def mix_experts(x: Tensor, picks: Picks, experts: Experts, residual: Tensor) -> Tensor:
     return reference.mix_experts(x, picks, experts, residual, linear)
+
+
+def _product_in_c(
+    x: Tensor,
+    weight: Strips | Grouped,
+    bias: Tensor | None,
+    norm: Norm | None,
+    out: Tensor,
+    ending: tuple[int, ...],
+) -> None:
+    tokens = x.shape[0]
+    if isinstance(weight, Grouped):
+        native, inputs = library(x.dtype), torch.empty(tokens, weight.stored_columns, dtype=torch.float32)
+        assert native is not None
+        native.grouped_product(
+            address(x), _described(weight), address(bias), address(out), address(inputs), tokens, *ending
+        )
+    elif norm is None:
+        weight.native.product(
+            address(x), weight.words.data_ptr(), address(bias), address(out),
+            tokens, weight.rows, weight.depth, *ending,
+        )  # fmt: skip
+    else:
+        weight.native.normed_product(
+            address(x), address(norm.weight), address(norm.bias), weight.words.data_ptr(), address(bias),
+            address(out), tokens, weight.rows, weight.depth, norm.weight.dtype == torch.float32,
+            norm.centered, *ending, norm.eps,
+        )  # fmt: skip
 
 
 def _widened_product(x: Tensor, weight: Grouped) -> Tensor:
