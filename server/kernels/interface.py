@@ -242,8 +242,8 @@ class Kernels(Protocol):
         second. The queries come back multiplied by the first, which leaves the scores as they were.
         """
 
-    def pack_spans(self, spans: Spans, heads: Heads, size: int) -> Ints:
-        """Describes the attention of a batch padded to `size` tokens, for upload."""
+    def pack_spans(self, spans: Spans, heads: Heads, size: int, causal: bool) -> Ints:
+        """Describes the attention of a batch padded to `size` tokens, for upload. Do not write to it."""
 
     def packed_spans_limit(self, heads: Heads, size: int) -> int:
         """The most words that `pack_spans` returns for this size."""

@@ -44,7 +44,7 @@ def compare(
     scoring = scoring or Scoring(heads.size**-0.5)
 
     reference_plan = reference.plan_attention(
-        torch.from_numpy(reference.pack_spans(spans, heads, tokens)), table, positions, heads, causal
+        torch.from_numpy(reference.pack_spans(spans, heads, tokens, causal)), table, positions, heads, causal
     )
     reference_scoring = replace(
         scoring,
@@ -56,7 +56,10 @@ def compare(
         exact(queries[:tokens]), exact(cache[:, first_slot:]), reference_plan, reference_scoring
     )
 
-    packed, padded = target.ints(gpu.pack_spans(spans, heads, size)), target.ints([*positions.tolist(), 0, 0])
+    packed, padded = (
+        target.ints(gpu.pack_spans(spans, heads, size, causal)),
+        target.ints([*positions.tolist(), 0, 0]),
+    )
     plan = gpu.plan_attention(packed, target.ints(table + first_slot), padded, heads, causal)
     for _ in range(1 if target.device == "cpu" else 3):  # layers share a plan
         plan.parts.fill_(torch.nan)
@@ -73,8 +76,14 @@ def test_shapes(gpu, target, group, size):
     compare(gpu, target, Heads(group * kv_heads, kv_heads, size), MIXED)
 
 
-def test_a_small_batch_has_only_splits(gpu, target):
-    compare(gpu, target, Heads(6, 2, 64), FEW)
+@pytest.mark.parametrize("causal", [True, False])
+def test_a_small_batch_has_only_splits(gpu, target, causal):
+    compare(gpu, target, Heads(6, 2, 64), FEW, causal=causal)
+
+
+def test_steps_that_share_their_work_items_each_read_their_own_keys(gpu, target):
+    for keys in (65, 66, 96, 97):
+        compare(gpu, target, Heads(8, 2, 64), [(5, keys)], first_key=keys % 2)
 
 
 @pytest.mark.parametrize("window", [0, 70])
@@ -161,7 +170,7 @@ def test_work_always_fits_its_buffers(gpu, heads, groups, chunks, before):
     ends = np.array(ends + [before + chunk for chunk in chunks], np.int32)
     size = int(counts.sum())
     packed = gpu.pack_spans(
-        Spans(np.zeros_like(ends), counts, np.zeros_like(ends), ends, shared), heads, size
+        Spans(np.zeros_like(ends), counts, np.zeros_like(ends), ends, shared), heads, size, True
     )
     assert len(packed) <= gpu.packed_spans_limit(heads, size)
     splits = packed[2 : 2 + 9 * packed[0]].reshape(-1, 9)

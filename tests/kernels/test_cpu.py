@@ -146,7 +146,13 @@ def compare_attention(target, heads, sequences, scoring, causal=True, first_key=
     spans = Spans(np.arange(len(ends), dtype=np.int32)[::-1], counts, np.full_like(ends, first_key), ends)
     positions = torch.cat([torch.arange(end - count, end) for count, end in sequences]).int()
     queries = target.random(len(positions), heads.query, heads.size, scale=2)
-    planned = (torch.from_numpy(cpu.pack_spans(spans, heads, len(queries))), table, positions, heads, causal)
+    planned = (
+        torch.from_numpy(cpu.pack_spans(spans, heads, len(queries), causal)),
+        table,
+        positions,
+        heads,
+        causal,
+    )
     expected = reference.attend(exact(queries), exact(cache), reference.plan_attention(*planned), scoring)
     target.check(cpu.attend(queries, cache, cpu.plan_attention(*planned), scoring), expected)
 

@@ -29,11 +29,11 @@ def test_attend_latents(gpu, target, heads, rank, turned, sequences, shared):
     positions = torch.cat([torch.arange(end - count, end) for count, end in sequences]).int()
     queries, scale = target.random(tokens + 2, heads, shape.size, scale=2), shape.size**-0.5
 
-    packed = torch.from_numpy(reference.pack_spans(spans, shape, tokens))
+    packed = torch.from_numpy(reference.pack_spans(spans, shape, tokens, True))
     plan = reference.plan_attention(packed, table, positions, shape, True)
     expected = reference.attend_latents(exact(queries[:tokens]), exact(cache), plan, scale, rank)
 
-    packed, padded = gpu.pack_spans(spans, shape, tokens + 2), [*positions.tolist(), 0, 0]
+    packed, padded = gpu.pack_spans(spans, shape, tokens + 2, True), [*positions.tolist(), 0, 0]
     plan = gpu.plan_attention(target.ints(packed), target.ints(table), target.ints(padded), shape, True)
     plan.parts.fill_(torch.nan)
     target.check(gpu.attend_latents(queries, cache, plan, scale, rank)[:tokens], expected)

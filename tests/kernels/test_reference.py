@@ -89,7 +89,7 @@ def compare_attention(cpu, sequences, scoring, *, causal=True, shuffled=False, k
         expected.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), v).flatten(1))
 
     spans, heads = Spans(np.arange(len(ends)), counts, np.zeros_like(ends), ends), Heads(6, 2, 16)
-    packed = torch.from_numpy(reference.pack_spans(spans, heads, len(queries)))
+    packed = torch.from_numpy(reference.pack_spans(spans, heads, len(queries), causal))
     table = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=2**30)
     plan = reference.plan_attention(packed, table, torch.cat(positions), heads, causal)
     reference.attend(queries, cache, plan, Scoring(1.0, window=2))  # another layer, which shares the plan

@@ -41,6 +41,10 @@ class _Attention(NamedTuple):
     heads: Heads
     whole_pictures: bool = False
 
+    @property
+    def causal(self) -> bool:
+        return self.keys in (_Keys.EARLIER, _Keys.WINDOW)
+
 
 class Worker:
     """A forward pass leaves its result in `hidden`."""
@@ -179,7 +183,9 @@ class Worker:
     def _upload(self, program: Program, batch: HostBatch, plans: list[_Attention]) -> Program:
         height, count = batch.inputs.shape
         size = program.size_for(count)
-        parts = [self.kernels.pack_spans(self._spans(batch.spans, p.keys), p.heads, size) for p in plans]
+        parts = [
+            self.kernels.pack_spans(self._spans(batch.spans, p.keys), p.heads, size, p.causal) for p in plans
+        ]
         starts = self._offsets(plans, size)
         if self._memory.has_states:
             parts.append(self.kernels.pack_states(batch.states[0], batch.states[1:], size))
@@ -211,13 +217,13 @@ class Worker:
         made = [
             self.kernels.plan_attention(
                 words[start:],
-                state.tables[int(keys is _Keys.WINDOW)],
+                state.tables[int(plan.keys is _Keys.WINDOW)],
                 inputs[POSITIONS],
-                heads,
-                causal=keys in (_Keys.EARLIER, _Keys.WINDOW),
-                bounds=self._seen[1] if self._seen and whole_pictures else None,
+                plan.heads,
+                plan.causal,
+                bounds=self._seen[1] if self._seen and plan.whole_pictures else None,
             )
-            for start, (keys, heads, whole_pictures) in zip(self._offsets(plans, size), plans, strict=False)
+            for start, plan in zip(self._offsets(plans, size), plans, strict=False)
         ]
         return inputs, tokens, made
 

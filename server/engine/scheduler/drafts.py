@@ -4,9 +4,10 @@ Sampling is a pure function of logits, seed and position, so a draft changes no 
 step is bound by reading the weights, which is while it has few tokens.
 """
 
+from array import array
 from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import cycle, islice, takewhile
 from typing import Protocol
 
 import numpy as np
@@ -69,26 +70,44 @@ class NgramDrafter:
 
     needs_results = False
 
+    def __init__(self) -> None:
+        self._offered: dict[Sequence, list[int]] = {}
+
     def offer(self, sequence: Sequence, most: int) -> int:
-        return len(_continuation(sequence, most))
+        if guess := _continuation(sequence, most):
+            self._offered[sequence] = guess
+        return len(guess)
 
     def draft(self, lengths: dict[Sequence, int]) -> dict[Sequence, list[int]]:
-        return {sequence: _continuation(sequence, length) for sequence, length in lengths.items()}
+        offered, self._offered = self._offered, {}
+        return {sequence: offered[sequence][:length] for sequence, length in lengths.items()}
 
 
 def _continuation(sequence: Sequence, most: int) -> list[int]:
-    """That of the longest match, and of the latest among equals. After misses, it asks for a longer one."""
-    tokens, matched = np.array(sequence.tokens), 1
-    ends = np.flatnonzero(tokens[:-1] == tokens[-1])
-    while matched < min(_LONGEST_MATCH, len(tokens)):
-        reaching = ends[ends >= matched]
-        if not len(longer := reaching[tokens[reaching - matched] == tokens[-1 - matched]]):
-            break
-        ends, matched = longer, matched + 1
+    """That of the longest match. After misses, it asks for a longer one."""
+    tokens = sequence.tokens
+    end, matched = _longest_match(tokens)
     if matched < _SHORTEST_MATCH + sequence.misses:
         return []
     in_flight = sequence.known - 1 - len(tokens)
+    count = in_flight + min(most, matched - 1)
     # A match that runs into the end is a repetition, which goes on repeating.
-    count = min(most, matched - 1)
-    guess: list[int] = np.resize(tokens[ends[-1] + 1 :][: in_flight + count], in_flight + count).tolist()
-    return list(takewhile(lambda token: token >= 0, guess[in_flight:]))  # up to a picture
+    guess = islice(cycle(tokens[end + 1 : end + 1 + count]), in_flight, count)
+    return list(takewhile(lambda token: token >= 0, guess))  # up to a picture
+
+
+def _longest_match(text: "array[int]") -> tuple[int, int]:
+    """Where the text's last tokens ended before, and how many they are. The latest wins among equals."""
+    tokens, matched = np.frombuffer(text, np.int32), 1
+    ends = (tokens[:-1] == text[-1]).nonzero()[0]
+    if not len(ends):
+        return 0, 0
+    latest = int(ends[-1])
+    if text[max(0, latest + 1 - _LONGEST_MATCH) : latest + 1] == text[-_LONGEST_MATCH:]:  # as in a quotation
+        return latest, _LONGEST_MATCH
+    while matched < min(_LONGEST_MATCH, len(tokens)):
+        reaching = ends[ends >= matched]
+        if not len(longer := reaching[tokens[reaching - matched] == text[-1 - matched]]):
+            break
+        ends, matched = longer, matched + 1
+    return int(ends[-1]), matched

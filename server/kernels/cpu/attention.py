@@ -34,7 +34,7 @@ class Plan:
 
     @cached_property
     def short_prompts(self) -> bool:
-        """Over many keys, or with AMX, torch's products take bfloat16 as it is, and are faster than ours."""
+        """torch's products take bfloat16 as it is, which pays over many keys, and only they can use AMX."""
         _, _, first_keys, end_keys = self.spans[:, self.decodes :]
         return bool((end_keys - first_keys < MANY_KEYS).all()) and not torch.cpu._is_amx_tile_supported()
 
@@ -42,7 +42,9 @@ class Plan:
         """The reference's plan for all but so many decodes."""
         if skipped not in self._groups:
             positions = self.positions[skipped:]
-            packed = reference.pack_spans(Spans(*self.spans[:, skipped:]), self.heads, len(positions))
+            packed = reference.pack_spans(
+                Spans(*self.spans[:, skipped:]), self.heads, len(positions), self.causal
+            )
             self._groups[skipped] = reference.plan_attention(
                 torch.from_numpy(packed),
                 self.table,

@@ -120,7 +120,7 @@ def attend(queries: Tensor, cache: Tensor, plan: Plan, scoring: Scoring) -> Tens
         )  # fmt: skip
     short = work.is_short(heads, count)
     blocks = split_blocks(short, group, width, queries.element_size())
-    jobs = (work.most_in_splits(count, len(plan.table)) + work.wanted_splits(heads, count)) * heads.kv
+    jobs = (work.most_in_splits(count, len(plan.table)) + work.most_splits(heads, count)) * heads.kv
     merged = 0 if short else max(1, min(16, 4096 // (triton.next_power_of_2(group) * width)))
     run(
         _attend_splits, (min(MOST_PROGRAMS, jobs),), *arguments, plan.arrivals, **constants,

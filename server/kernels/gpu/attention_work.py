@@ -9,6 +9,8 @@ The packed form is: the number of splits, the number of tiles, the splits, the t
 part. In a short batch, each token's number of parts follows.
 """
 
+from functools import lru_cache
+
 import numpy as np
 
 from ..interface import Heads, Ints, Spans
@@ -23,7 +25,7 @@ SPLITS_ONLY = 16  # batches up to this size save the launch of the tile kernel
 SHORT_BATCH = 32  # up to this size, spans as short as a draft are splits too, or few programs would have work
 SPLIT_ROWS = 16  # the least that a matrix instruction takes
 TILE_ROWS = 256  # (token, query head) pairs for one KV head; the kernel may share them out among programs
-_KEY_STEP = 64  # no range of keys is cut finer than this, or in a short batch than half of it
+_KEY_STEP, _SHORT_KEY_STEP = 64, 32  # no range of keys is cut finer than this
 _WAVES, _SHORT_WAVES = 2, 4  # splits that each multiprocessor should get, for the memory system to stay full
 
 
@@ -51,6 +53,11 @@ def wanted_splits(heads: Heads, size: int) -> int:
     return -(-waves * launch.card().multiprocessors // heads.kv)
 
 
+def most_splits(heads: Heads, size: int) -> int:
+    """That cutting adds. A short batch may have drafts, which take twice as many."""
+    return wanted_splits(heads, size) * (2 if size > 1 and is_short(heads, size) else 1)
+
+
 def _wanted_tiles(heads: Heads) -> int:
     """For a shared prefix. Each usually runs as two programs."""
     return max(1, launch.card().multiprocessors // (2 * heads.kv))
@@ -58,34 +65,47 @@ def _wanted_tiles(heads: Heads) -> int:
 
 def most_parts(heads: Heads, size: int, rows: int) -> int:
     """For a batch of this size, with so many rows."""
-    cut = wanted_splits(heads, size) * split_tokens(heads, size) + _wanted_tiles(heads) * tile_tokens(heads)
+    cut = most_splits(heads, size) * split_tokens(heads, size) + _wanted_tiles(heads) * tile_tokens(heads)
     return 2 * most_in_splits(size, rows) + cut
 
 
 def packed_spans_limit(heads: Heads, size: int) -> int:
     # A token is in one split or one tile, or in a split and a shared tile; cutting adds the wanted counts.
-    words = 2 + ITEM_WORDS * (2 * size + wanted_splits(heads, size) + _wanted_tiles(heads)) + 2 * size
+    words = 2 + ITEM_WORDS * (2 * size + most_splits(heads, size) + _wanted_tiles(heads)) + 2 * size
     return words + -words % 4
 
 
-def pack_spans(spans: Spans, heads: Heads, size: int) -> Ints:
-    tiles: list[tuple[int, ...]] = []
+def pack_spans(spans: Spans, heads: Heads, size: int, causal: bool) -> Ints:
     columns = (spans.counts, spans.rows, spans.first_keys, spans.end_keys)
+    wanted = wanted_splits(heads, size)
     if size <= SPLITS_ONLY or (
         size <= SHORT_BATCH and spans.counts.max() <= SPLITS_ONLY and not spans.shared
     ):
-        most = split_tokens(heads, size)
-        pieces = -(-spans.counts // most)
-        counts, rows, first_keys, end_keys = (column.repeat(pieces) for column in columns)
-        tokens, shared_parts = np.minimum(most, counts - most * _places(pieces)), np.zeros_like(rows)
-    else:
-        single = int(
-            np.append(spans.counts > 1, True).argmax()
-        )  # The one-token spans at the front are decodes.
-        tokens, rows, first_keys, end_keys = (column[:single].copy() for column in columns)
-        shared_parts = np.zeros_like(rows)
-        tiles = _shared_tiles(spans, heads, first_keys, shared_parts) + _prompt_tiles(spans, single, heads)
-    splits, parts = _split(tokens, rows, first_keys, end_keys, shared_parts, heads, size)
+        table = np.array(columns, np.int32)
+        if causal and is_short(heads, size):  # A split stops at its tokens anyway, so many steps are alike.
+            table[3] += (spans.first_keys - spans.end_keys) % _SHORT_KEY_STEP
+        return _pack_splits(table.tobytes(), wanted, heads, size)
+    single = int(np.append(spans.counts > 1, True).argmax())  # The one-token spans at the front are decodes.
+    tokens, rows, first_keys, end_keys = (column[:single].copy() for column in columns)
+    shared_parts = np.zeros_like(rows)
+    tiles = _shared_tiles(spans, heads, first_keys, shared_parts) + _prompt_tiles(spans, single, heads)
+    splits, parts = _split(tokens, rows, first_keys, end_keys, shared_parts, wanted, is_short(heads, size))
+    return _pack(splits, parts, tiles, heads, size)
+
+
+@lru_cache(maxsize=32)  # After a step with drafts, the device waits for this.
+def _pack_splits(table: bytes, wanted: int, heads: Heads, size: int) -> Ints:
+    columns, most = np.frombuffer(table, np.int32).reshape(4, -1), split_tokens(heads, size)
+    pieces = -(-columns[0] // most)
+    counts, rows, first_keys, end_keys = columns.repeat(pieces, axis=1)
+    tokens, short = np.minimum(most, counts - most * _places(pieces)), is_short(heads, size)
+    if len(rows) > len(pieces):  # A span's pieces read the same keys, which keeps the memory half as busy.
+        wanted = most_splits(heads, size)
+    splits, parts = _split(tokens, rows, first_keys, end_keys, np.zeros_like(rows), wanted, short)
+    return _pack(splits, parts, [], heads, size)
+
+
+def _pack(splits: Ints, parts: Ints, tiles: list[tuple[int, ...]], heads: Heads, size: int) -> Ints:
     tile_words, by_token = np.zeros((len(tiles), ITEM_WORDS), np.int32), np.zeros((2, size), np.int32)
     tile_words[:, :6] = np.reshape(tiles, (-1, 6))
     by_token[:, : len(parts)] = parts.cumsum() - parts, parts
@@ -96,11 +116,11 @@ def pack_spans(spans: Spans, heads: Heads, size: int) -> Ints:
 
 
 def _split(
-    tokens: Ints, rows: Ints, first_keys: Ints, end_keys: Ints, shared_parts: Ints, heads: Heads, size: int
+    tokens: Ints, rows: Ints, first_keys: Ints, end_keys: Ints, shared_parts: Ints, wanted: int, short: bool
 ) -> tuple[Ints, Ints]:
     """For runs of so many tokens. Also returns each token's number of parts."""
-    lengths, finest = end_keys - first_keys, _KEY_STEP // 2 if is_short(heads, size) else _KEY_STEP
-    longest = max(finest, -(-int(lengths.sum()) // wanted_splits(heads, size)))
+    lengths, finest = end_keys - first_keys, _SHORT_KEY_STEP if short else _KEY_STEP
+    longest = max(finest, -(-int(lengths.sum()) // wanted))
     step = -(-lengths // -(-lengths // longest))
     step += -step % finest  # equal pieces, in whole key blocks
     counts = -(-lengths // step)

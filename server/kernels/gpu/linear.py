@@ -73,6 +73,8 @@ def choose_tiles(count: int, rows: int, depth: int, itemsize: int, activated: bo
         return Tiles(16, 16, 256, warps=2, stages=6) if small else None
     if count <= 32 and card.hopper and 32 < rows / card.multiprocessors <= 64:
         return Tiles(64, 64, 128, warps=4, stages=6)  # tiles of 32 rows would need a second, half-empty wave
+    if count <= 16 and card.hopper and depth > 8192:
+        return Tiles(16, 32, 512, warps=4, stages=4)
     if count <= 16:
         return Tiles(16, 32, 256, warps=4, stages=6 if card.shared_memory >= 160 << 10 else 4)
     if count <= 64 and card.hopper and rows <= 32 * card.multiprocessors:

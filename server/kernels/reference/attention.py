@@ -57,7 +57,7 @@ class Group:
         return self._masks[window, dtype]
 
 
-def pack_spans(spans: Spans, heads: Heads, size: int) -> Ints:
+def pack_spans(spans: Spans, heads: Heads, size: int, causal: bool) -> Ints:
     columns = ([len(spans.rows)], spans.rows, spans.counts, spans.first_keys, spans.end_keys)
     return np.concatenate(columns, dtype=np.int32)
 
