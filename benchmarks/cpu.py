@@ -160,13 +160,18 @@ def hybrid() -> Iterator[Row]:
                 )
 
 
+def resident_mib(pid: int) -> int:
+    """Of a server and its relay."""
+    own = psutil.Process(pid)
+    return sum(process.memory_info().rss for process in (own, *own.children())) >> 20
+
+
 def memory() -> Iterator[Row]:
     for name, flags in (("a small pool", ("--kv-slots", 4096)), ("the default pool", ())):
         with serve(SMOL, *flags) as server:
-            process = psutil.Process(server.process.pid)
-            idle = process.memory_info().rss >> 20
+            idle = resident_mib(server.process.pid)
             stream_all(server, prompts(16, PROMPT), ANSWER)
-            used, slots = process.memory_info().rss >> 20, server.health().load.total_kv_slots
+            used, slots = resident_mib(server.process.pid), server.health().load.total_kv_slots
         yield (
             f"Resident memory, {name} of {slots:,} slots",
             f"{idle} MiB idle; {used} MiB after using {16 * (PROMPT + ANSWER):,}",

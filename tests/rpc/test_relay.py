@@ -2,7 +2,6 @@
 
 import asyncio
 import socket
-from functools import partial
 
 import grpc
 import psutil
@@ -66,20 +65,31 @@ def test_a_frozen_relay_cannot_keep_a_server_from_stopping(streaming):
     assert not relay.is_running() and "Traceback" not in server.log
 
 
-def test_an_abort_passes_the_writes_that_wait_and_slows_them_but_never_stops_them(monkeypatch):
+def test_writes_start_a_few_at_a_time_in_order_and_skip_callers_that_left():
     async def run():
-        started, spread, last = [], writes.Writes(), asyncio.Event()
-        for call in range(16):
-            spread.add(call, partial(started.append, call))
-        spread.urgent.add(99)
-        spread.add(99, partial(started.append, 99))
-        with monkeypatch.context() as patch:
-            patch.setattr(writes, "_PAUSE_SECONDS", 0.5)
-            for _ in range(50):
-                await asyncio.sleep(0)
-            assert started == [99, 0, 1]
-        spread.add(16, last.set)
-        await last.wait()
-        assert started == [99, *range(16)]
+        spread = writes.Writes()
+        turns = [spread.turn() for _ in range(8)]
+        turns[5].cancel()
+        await asyncio.sleep(0)
+        assert [turn.done() for turn in turns[:5]] == [True, True, False, False, False]
+        await turns[-1]
+        assert all(turn.done() for turn in turns)
 
+    asyncio.run(run())
+
+
+def test_writes_give_way_to_an_abort_but_a_flood_of_them_cannot_stop_writes(monkeypatch):
+    async def run():
+        spread = writes.Writes()
+        spread.give_way()
+        turn = spread.turn()
+        for _ in range(20):
+            await asyncio.sleep(0)
+        assert not turn.done()
+        async with asyncio.timeout(PATIENCE):
+            while not turn.done():
+                spread.give_way()
+                await asyncio.sleep(0)
+
+    monkeypatch.setattr(writes, "_PAUSE_SECONDS", 0.5)
     asyncio.run(run())

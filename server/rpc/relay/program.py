@@ -10,7 +10,6 @@ import os
 import time
 import types
 from collections.abc import Coroutine, Generator
-from contextlib import suppress
 from functools import partial
 from itertools import count
 from typing import Any
@@ -43,10 +42,7 @@ class Relay(grpc.GenericRpcHandler):
 
     def on_event(self, event: int, call: int, content: Any) -> None:
         if (orders := self._orders.get(call)) is not None:
-            if event == Event.WRITE:
-                self._writes.add(call, partial(orders.put_nowait, (event, content)))
-            else:  # Nothing of a call follows its write until that is done, so this overtakes nothing.
-                orders.put_nowait((event, content))
+            orders.put_nowait((event, content))
         elif event == Event.LISTEN:
             self._start(self._listen(Listen(*content)))
         elif event == Event.STOP:
@@ -64,15 +60,12 @@ class Relay(grpc.GenericRpcHandler):
             server.add_registered_method_handlers(
                 service, {name: self._handler(method, method == listen.urgent)}
             )
-        port = None
-        with suppress(RuntimeError):
-            if listen.tls is None:
-                port = server.add_insecure_port(listen.address)
-            else:
-                key, chain, authorities = listen.tls
-                secure = grpc.ssl_server_credentials([(key, chain)], authorities, authorities is not None)
-                port = server.add_secure_port(listen.address, secure)
+        port: int | None
+        try:
+            port = _bind(server, listen)
             await server.start()
+        except (RuntimeError, ValueError):
+            port = None
         self._link.send(Event.LISTENING, content=port)
 
     async def _stop(self, grace: float) -> None:
@@ -88,7 +81,7 @@ class Relay(grpc.GenericRpcHandler):
         return grpc.stream_stream_rpc_method_handler(serve)
 
     async def _serve(
-        self, method: str, urgent: bool, turn: asyncio.Semaphore, _: object, context: Context
+        self, method: str, urgent: bool, unanswered: asyncio.Semaphore, _: object, context: Context
     ) -> None:
         """grpc cancels this when the caller cancels, disconnects or passes its deadline."""
         call, link, left = next(self._numbers), self._link, context.time_remaining()
@@ -96,13 +89,15 @@ class Relay(grpc.GenericRpcHandler):
         metadata = [(key, text) for key, text in context.invocation_metadata() or () if isinstance(text, str)]
         orders = self._orders[call] = asyncio.Queue()
         if urgent:
-            self._writes.urgent.add(call)
+            self._writes.give_way()
         try:
-            async with turn:
+            async with unanswered:
                 link.send(Event.OPEN, call, (method, metadata, context.peer(), deadline))
                 event, content = await orders.get()
             while event != Event.END:
                 if event == Event.WRITE:
+                    if not urgent:
+                        await self._writes.turn()
                     await context.write(content)
                     link.send(Event.WRITTEN, call)
                 elif event == Event.HEADERS:
@@ -119,7 +114,6 @@ class Relay(grpc.GenericRpcHandler):
         finally:
             content = None  # grpc keeps this frame until a collection.
             del self._orders[call]
-            self._writes.urgent.discard(call)
             link.send(Event.CLOSED, call)
 
     async def _read(self, call: int, context: Context) -> None:
@@ -161,6 +155,14 @@ class Relay(grpc.GenericRpcHandler):
             finally:
                 if (spent := time.thread_time() - began) > _SLOW_SECONDS:
                     self._paused_until = time.monotonic() + spent
+
+
+def _bind(server: grpc.aio.Server, listen: Listen) -> int:
+    if listen.tls is None:
+        return server.add_insecure_port(listen.address)
+    key, chain, authorities = listen.tls
+    credentials = grpc.ssl_server_credentials([(key, chain)], authorities, authorities is not None)
+    return server.add_secure_port(listen.address, credentials)
 
 
 async def _run() -> None:

@@ -2,31 +2,33 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
 
 _LEAST_PER_TURN, _SHARE_PER_TURN = 2, 1 / 16
-_PAUSE_SECONDS = 0.003  # about what an Abort takes
+_PAUSE_SECONDS = 0.004  # about what an Abort takes
 
 
 class Writes:
     def __init__(self) -> None:
-        self.urgent: set[int] = set()  # calls whose writes go first, and that slow the others while they last
-        self._waiting: deque[Callable[[], None]] = deque()
+        self._loop = asyncio.get_running_loop()
+        self._waiting: deque[asyncio.Future[None]] = deque()
+        self._paused_until = float("-inf")
 
-    def add(self, call: int, start: Callable[[], None]) -> None:
-        if call in self.urgent:
-            start()
-            return
-        self._waiting.append(start)
-        if len(self._waiting) == 1:
-            self._plan_turn()
+    def give_way(self) -> None:
+        """Starts no write for a moment. However many ask, writes get half of the time."""
+        if (now := self._loop.time()) >= self._paused_until + _PAUSE_SECONDS:
+            self._paused_until = now + _PAUSE_SECONDS
 
-    def _plan_turn(self) -> None:
-        asyncio.get_running_loop().call_later(_PAUSE_SECONDS if self.urgent else 0, self._start_some)
+    def turn(self) -> asyncio.Future[None]:
+        if not self._waiting:
+            self._loop.call_soon(self._start_some)
+        self._waiting.append(turn := self._loop.create_future())
+        return turn
 
     def _start_some(self) -> None:
-        waiting = len(self._waiting)
-        for _ in range(min(waiting, max(_LEAST_PER_TURN, int(waiting * _SHARE_PER_TURN)))):
-            self._waiting.popleft()()
+        waiting, pause = len(self._waiting), self._paused_until - self._loop.time()
+        count = 0 if pause > 0 else max(_LEAST_PER_TURN, int(waiting * _SHARE_PER_TURN))
+        for _ in range(min(waiting, count)):
+            if not (turn := self._waiting.popleft()).cancelled():
+                turn.set_result(None)
         if self._waiting:
-            self._plan_turn()
+            self._loop.call_later(max(0, pause), self._start_some)
