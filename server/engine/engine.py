@@ -117,7 +117,8 @@ class Engine:
     def _finish_until(self, left: int) -> None:
         while len(self._launches) > left:
             try:
-                self._wait_for(self._launches[0])
+                if self._runner.asynchronous:
+                    self._wait_for(self._launches[0])
                 result = self._runner.read(self._launches.popleft())
             except Exception as error:
                 self._recover(error)
@@ -127,7 +128,7 @@ class Engine:
                 self._scheduler.commit(result)
 
     def _wait_for(self, launch: Launch) -> None:
-        late, began = self._runner.asynchronous, time.monotonic()
+        late, began = True, time.monotonic()
         with self._waiting("wait"):
             if self._steps[0].serial:  # It is short, and the device is idle until this thread wakes.
                 late = False

@@ -40,7 +40,7 @@ class InferenceService:
         async with self._call(request, exchange, stream=True) as call:
             name = self._answering(request)
             async for delta in call:
-                await exchange.send(write_delta(delta, call.id, name))
+                await exchange.send(write_delta(delta, call.id, name), last=delta.finish is not None)
 
     async def Abort(self, request: pb.AbortRequest, exchange: Exchange) -> pb.AbortResponse:
         freed_slots = await self._generator.abort(exchange.caller, request.request_id)

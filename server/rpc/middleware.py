@@ -43,8 +43,10 @@ class Exchange:
         self.send_headers = context.send_headers
         self._context = context
 
-    async def send(self, response: Message) -> None:
+    async def send(self, response: Message, last: bool = True) -> None:
         data = response.SerializeToString()
+        if not last and self._context.post(data):
+            return
         self.hold.begin_send(len(data))
         await self._context.write(data)
         self.hold.end_send()

@@ -16,6 +16,8 @@ log = logging.getLogger(__name__)
 
 _PROGRAM = f"{__package__}.program"
 _EXIT_SECONDS = 5.0  # beyond the grace, for a relay that is stuck
+# Waiting for each message would wake the loop twice for it. But a slow reader must hold its stream back.
+_POSTS, _POST_BYTES = 3, 512
 
 
 class Context:
@@ -29,6 +31,7 @@ class Context:
         self.headers_sent = False
         self._link, self._call, self._deadline = link, call, deadline
         self._loop = asyncio.get_running_loop()
+        self._posts = 0  # since the last write
         self._reply: asyncio.Future[Any] | None = None
 
     def time_remaining(self) -> float | None:
@@ -45,9 +48,17 @@ class Context:
 
     def write(self, data: bytes) -> Awaitable[None]:
         """Done once the caller's window has taken it."""
-        self.headers_sent = True
+        self.headers_sent, self._posts = True, 0
         self._link.send(Event.WRITE, self._call, data)
         return self._expect_reply()
+
+    def post(self, data: bytes) -> bool:
+        """Sends a small message that another will follow, without waiting. False if it takes a `write`."""
+        if len(data) > _POST_BYTES or self._posts == _POSTS:
+            return False
+        self.headers_sent, self._posts = True, self._posts + 1
+        self._link.send(Event.POST, self._call, data)
+        return True
 
     async def written(self) -> None:
         """Waits again for a write that was interrupted."""

@@ -20,14 +20,15 @@ class Event:
     READ: Final = 1
     HEADERS: Final = 2  # the metadata
     WRITE: Final = 3  # a response's bytes
-    END: Final = 4  # a Status
-    STOP: Final = 5  # of no call: the seconds that live calls are given
+    POST: Final = 4  # the same, with no WRITTEN in reply
+    END: Final = 5  # a Status
+    STOP: Final = 6  # of no call: the seconds that live calls are given
     # The relay says:
-    LISTENING: Final = 6  # of no call: the port, or None if the address cannot be taken
-    OPEN: Final = 7  # the method, or "" if there is none such; the metadata; the peer; the deadline
-    REQUEST: Final = 8  # its bytes, or None if there are no more
-    WRITTEN: Final = 9
-    CLOSED: Final = 10  # The server has ended the call, or its caller has left.
+    LISTENING: Final = 7  # of no call: the port, or None if the address cannot be taken
+    OPEN: Final = 8  # the method, or "" if there is none such; the metadata; the peer; the deadline
+    REQUEST: Final = 9  # its bytes, or None if there are no more
+    WRITTEN: Final = 10
+    CLOSED: Final = 11  # The server has ended the call, or its caller has left.
 
 
 class Listen(NamedTuple):

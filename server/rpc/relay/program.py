@@ -95,11 +95,12 @@ class Relay(grpc.GenericRpcHandler):
                 link.send(Event.OPEN, call, (method, metadata, context.peer(), deadline))
                 event, content = await orders.get()
             while event != Event.END:
-                if event == Event.WRITE:
+                if event in (Event.WRITE, Event.POST):
                     if not urgent:
                         await self._writes.turn()
                     await context.write(content)
-                    link.send(Event.WRITTEN, call)
+                    if event == Event.WRITE:
+                        link.send(Event.WRITTEN, call)
                 elif event == Event.HEADERS:
                     await context.send_initial_metadata(content)
                 else:  # grpc never frees the message of a cancelled read. Left alone, one ends with its call.
