@@ -105,7 +105,7 @@ SCHEMA = {
 
 def measure(name: str, folder: Path, flags: list[str], environment: dict[str, str]) -> Iterator[Row]:
     shape = name if (SHAPES / name).exists() else BASE
-    environment = environment | {"TRITON_CACHE_DIR": str(folder / "kernels")}  # empty at first
+    environment = environment | {"TRITON_CACHE_DIR": str(folder / "kernels" / shape)}  # empty at first
     starts = {"cold start": [], "warm start": SERVERS[name]} if name == BASE else {"start": SERVERS[name]}
     if URGENT in SERVERS[name]:
         (folder / "keys").write_text("batch\nurgent\n")
