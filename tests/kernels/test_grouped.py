@@ -84,7 +84,7 @@ def test_widening(gpu, target, kind, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("count", [16, 64, 256, 1024])
+@pytest.mark.parametrize("count", [16, 64, 256, 512, 1024])
 def test_a_card_full_of_long_products_has_no_race(gpu, count):
     """Overwriting registers that a running matrix instruction still reads shows only under load."""
     matrix, x = grouped("cuda", "int4", 8192, 4096), torch.randn(count, 4096).cuda().bfloat16()
