@@ -84,7 +84,7 @@ def choose_tiles(count: int, matrix: Grouped, itemsize: int) -> Tiles:
         return gemv_tiles(matrix)
     card, count = launch.card(), triton.next_power_of_2(count)
     blocks = triton.cdiv(matrix.rows, 128)
-    # The fewer splits, the better. But eight bits would leave a tile of 256 tokens too little shared memory.
+    # The fewer splits, the better. But beside 256 tokens, eight bits and their scales overfill shared memory.
     most = 256 if 2 * blocks * (count // 256) >= card.multiprocessors and BITS[matrix.coding] == 4 else 128
     tiles = gemm_tiles(min(count, most), matrix, itemsize)
     programs = triton.cdiv(count, tiles.tokens) * triton.cdiv(matrix.rows, tiles.rows)
