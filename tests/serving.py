@@ -10,6 +10,7 @@ import asyncio
 import functools
 import os
 import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -163,6 +164,17 @@ class ServerProcess(Connection):
     @property
     def log(self):
         return self._log_file.read_text(errors="replace")
+
+    def kill(self):
+        """Returns once its port is closed, which its relay holds for a moment longer."""
+
+        def is_closed():
+            with socket.socket() as probe:
+                return probe.connect_ex(("127.0.0.1", int(self.target.rpartition(":")[2]))) != 0
+
+        self.process.kill()
+        self.process.wait()
+        wait_until(is_closed, "its port to close")
 
     def wait_for_log(self, pattern):
         wait_until(lambda: self.process.poll() is not None or re.search(pattern, self.log), pattern)

@@ -137,8 +137,7 @@ def test_a_bare_sigterm_fails_no_call_of_a_client_that_retries(proxy, a):
 def test_killing_a_replica_fails_only_its_own_calls(folder, b):
     with serve_process(folder, *FLAGS, "--served-name", "a") as a, haproxy(a, b) as proxy:
         on_a, on_b = spread(proxy, a)
-        a.process.kill()
-        a.process.wait()
+        a.kill()
         with traffic(proxy) as wait_for_answers:  # at once, before a health check has noticed
             for call in on_a.values():
                 with pytest.raises(grpc.RpcError):

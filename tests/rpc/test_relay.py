@@ -1,7 +1,6 @@
 """The process that speaks gRPC: its life beside the server's, and the order of its writes."""
 
 import asyncio
-import socket
 
 import grpc
 import psutil
@@ -9,7 +8,7 @@ import pytest
 from slotline.server.rpc.relay import writes
 
 from tests.e2e.helpers import ENDLESS
-from tests.serving import PATIENCE, serve_process, wait_until
+from tests.serving import PATIENCE, serve_process
 from tests.soak import model
 
 
@@ -45,14 +44,8 @@ def test_a_server_that_loses_its_relay_exits(streaming):
 def test_even_a_frozen_relay_ends_with_a_server_that_is_killed(streaming):
     server, relay, stream = streaming
     relay.suspend()
-    server.process.kill()
+    server.kill()
     assert_unavailable(stream)
-
-    def is_free():
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", int(server.target.rpartition(":")[2]))) != 0
-
-    wait_until(is_free, "the port to be free")
 
 
 def test_a_frozen_relay_cannot_keep_a_server_from_stopping(streaming):
