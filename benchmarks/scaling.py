@@ -13,7 +13,6 @@ import sys
 import tempfile
 from pathlib import Path
 
-import psutil
 from slotline.v1 import tokenizer_pb2
 
 from tests import rough
@@ -114,12 +113,11 @@ def lark(names):
 
 def measure(server, send, size):
     """Milliseconds and MiB."""
-    process = psutil.Process(server.process.pid)
     send(size)  # A new grammar has its trial, in another process.
     with server.peak() as peak:
         send(size)
-    count, before = 0, sum(process.cpu_times()[:2])
-    while (seconds := sum(process.cpu_times()[:2]) - before) < SECONDS:
+    count, before = 0, server.cpu_seconds()
+    while (seconds := server.cpu_seconds() - before) < SECONDS:
         send(size)
         count += 1
     return 1000 * seconds / count, max(peak.mib, 0)

@@ -42,9 +42,9 @@ TEXTS, TEXTS_TOKENS = 2048, 1 << 20  # to embed or rerank
 
 
 def connections() -> int:
-    """The most on one port. Each port has a process, and so a limit of descriptors, to itself."""
+    """The most on one port, so that the server and its relay together stay within one `ulimit -n`."""
     files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    return CONNECTIONS if files == resource.RLIM_INFINITY else min(CONNECTIONS, files - OWN_FILES)
+    return CONNECTIONS if files == resource.RLIM_INFINITY else min(CONNECTIONS, (files - OWN_FILES) // 2)
 
 
 def text_bytes(context_length: int) -> int:

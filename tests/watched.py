@@ -50,6 +50,9 @@ class Watched:
     def memory(self):
         return Memory(*map(sum, zip(*map(self._probe, self.processes), strict=True)))
 
+    def cpu_seconds(self):
+        return sum(sum(process.cpu_times()[:2]) for process in self.processes)
+
     def cap_memory(self, mib):
         """From now on, an allocation fails if it would take this much more than its process has."""
         for process in self.processes:

@@ -52,7 +52,7 @@ def run(settings: Settings) -> int:
 def _allow_connections() -> None:
     """The usual soft limit, of 1,024 open files, is for programs that call select()."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = limits.CONNECTIONS + limits.OWN_FILES
+    wanted = 2 * limits.CONNECTIONS + limits.OWN_FILES
     if 0 <= soft < wanted:
         with suppress(ValueError, OSError):  # macOS has a further limit
             resource.setrlimit(resource.RLIMIT_NOFILE, (hard if 0 <= hard < wanted else wanted, hard))

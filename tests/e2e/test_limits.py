@@ -83,10 +83,6 @@ def logged(server, since, pattern):
     return wait_until(lambda: re.findall(pattern, server.log[since:]), pattern)
 
 
-def cpu_seconds(server):
-    return sum(server.processes[0].cpu_times()[:2])
-
-
 # Check before you spend.
 
 
@@ -209,12 +205,12 @@ def test_a_tool_that_a_template_would_inflate(server, depth, phrase):
 
 def test_choices_share_the_work_on_their_prompt(server):
     def cost(n):
-        before = cpu_seconds(server)
+        before = server.cpu_seconds()
         status, answer = rough.post(
             server, TEXT, prompt=rough.MEGABYTE, n=n, max_tokens=1, truncate_prompt_tokens=8
         )
         assert (status, len(answer["choices"])) == (200, n)
-        return cpu_seconds(server) - before
+        return server.cpu_seconds() - before
 
     assert cost(16) < 4 * cost(1)
 
@@ -365,7 +361,7 @@ def test_unfinished_connections_cannot_take_every_descriptor(server):
         for _ in range(1100):
             stack.enter_context(socket.create_connection(server.target.split(":"), PATIENCE))
         assert rough.post(server, TEXT, **SHORT)[0] == 200
-        assert max(process.num_fds() for process in server.processes) < 1000
+        assert sum(process.num_fds() for process in server.processes) < 700
 
 
 # Ordinary callers.

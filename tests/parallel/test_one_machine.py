@@ -79,7 +79,8 @@ def test_dense_then_a_follower_dies(side_by_side):
     server, model = ready(side_by_side, "dense")
     assert_matches(server, model)
     (follower,) = ranks = followers(server)
-    for process in (follower, psutil.Process(server.process.pid)):
+    leader = psutil.Process(server.process.pid)
+    for process in (leader, *leader.children()):
         listening = [c.laddr.ip for c in process.net_connections() if c.status == psutil.CONN_LISTEN]
         assert {address.removeprefix("::ffff:") for address in listening} <= {"127.0.0.1", "::1"}
 
