@@ -10,6 +10,7 @@ from urllib.parse import unquote
 
 from ...children import Child
 from ...errors import server_fault
+from ..statuses import of_error
 from .link import Event, Link, Listen, Status
 
 log = logging.getLogger(__name__)
@@ -136,5 +137,5 @@ class Calls:
             status = await self._methods[method](context)
         except Exception:
             log.exception("Cannot answer %s", method)
-            status = Status("INTERNAL", str(server_fault()))
+            status = of_error(server_fault())
         self._link.send(Event.END, call, tuple(status))
