@@ -111,7 +111,7 @@ def launch_products(matrix, counts, expert_counts, all_shapes):
 
 
 def launch_quantized(has_fp8, all_shapes):
-    launch_products(grouped("int4", 128, torch.float16, zeros=True), (1, 8, 256, 8192), (), all_shapes)
+    launch_products(grouped("int4", 128, torch.float16, zeros=True), (1, 8, 128, 256, 8192), (), all_shapes)
     launch_products(grouped("fp4", 32, torch.bfloat16), (), (1, 512), all_shapes)
     launch_products(grouped("fp8", 128, torch.float32), (16, 256), (), all_shapes)
     launch_products(grouped("int8", 128, torch.float16, zeros=True), (64,), (), all_shapes)

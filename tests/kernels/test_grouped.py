@@ -2,12 +2,13 @@
 
 import pytest
 import torch
+from slotline.server.engine.scheduler.step_sizes import padded_sizes
 from slotline.server.kernels import reference
 from slotline.server.kernels.grouped import BITS, WHOLE_ROW, Grouped, code_values, middle, pack, unpack
 from slotline.server.kernels.interface import Experts, Routing
 from slotline.server.kernels.quantized import Joined
 
-from .conftest import Target, exact
+from .conftest import TOLERANCE, Target, exact
 from .test_layers import LINEARS, compare_linear
 
 # The coding, the group, the scales' dtype, and what else it has.
@@ -77,10 +78,38 @@ def test_linear(gpu, target, kind, count, depth):
 
 @pytest.mark.parametrize("kind", ["int4-order", "nvfp4", "int8", "fp8"])
 def test_widening(gpu, target, kind, monkeypatch):
-    monkeypatch.setattr(gpu.grouped, "is_worth_widening", lambda count: True)
+    monkeypatch.setattr(gpu.grouped, "is_worth_widening", lambda *_: True)
     compare_linear(
         gpu, target, LINEARS["out"], target.random(3, 200), grouped(target.device, kind, 70, 200), 70
     )
+
+
+@pytest.mark.parametrize(("count", "splits"), [(384, 1), (385, 1), (300, 2)])
+def test_a_long_tile_that_is_half_empty(gpu, target, count, splits, monkeypatch):
+    if target.dtype.itemsize > 2:
+        pytest.skip("float32 has short tiles")
+    tiles = gpu.grouped.Tiles(256, 128, 64, warps=8, stages=3, splits=splits)
+    monkeypatch.setattr(gpu.grouped, "choose_tiles", lambda *_: tiles)
+    x, matrix = target.random(count, 128), grouped(target.device, "int8", 70, 128)
+    compare_linear(gpu, target, LINEARS["residual"], x, matrix, 70)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["int4", "int4-zeros", "nvfp4", "int8", "fp8"])
+@pytest.mark.parametrize(("rows", "depth"), [(28672, 4096), (4096, 14336)])
+def test_a_feed_forward_block_at_every_padded_size(gpu, kind, rows, depth):
+    """Its tiles are tall, long, half empty and split in turn, and then it is widened."""
+    matrix, gated = grouped("cuda", kind, 128, depth), rows > depth
+    picked = torch.randint(128, (rows,), device="cuda")  # making so many rows would take seconds
+    matrix = matrix.with_tensors(lambda name, own: own[picked] if name == "codes" else own[..., picked])
+    values = matrix.widened()
+    for count in padded_sizes(1152)[7:]:
+        x = torch.randn(count, depth, device="cuda").bfloat16()
+        expected = x.float() @ values.T
+        if gated:
+            expected = torch.nn.functional.silu(expected[:, : rows // 2]) * expected[:, rows // 2 :]
+        y = gpu.linear(x, matrix, activation="silu" if gated else None, gated=gated)
+        assert ((y - expected).norm(dim=1) < TOLERANCE[y.dtype] * expected.norm(dim=1)).all(), count
 
 
 @pytest.mark.gpu

@@ -28,9 +28,9 @@ def compile_kernels(worker: Worker, rehearse: Callable[[], None], copies: int) -
         before, pool = torch.cuda.memory_reserved(), torch.cuda.graph_pool_handle()
         with launch.recording() as calls:
             for graphs in _graphs(worker):
-                # From 256 tokens on, kernels change only at powers of two.
+                # From 1,024 tokens on, kernels change only at powers of two.
                 *sizes, largest = graphs.sizes
-                graphs.capture([*(s for s in sizes if s < 256 or s.bit_count() == 1), largest], pool)
+                graphs.capture([*(s for s in sizes if s < 1024 or s.bit_count() == 1), largest], pool)
             temporaries = torch.cuda.memory_reserved() - before
             rehearse()
     for graphs in _graphs(worker):

@@ -82,16 +82,31 @@ def in_stored_order(x: Tensor, order: Tensor, norm: Norm | None) -> Tensor:
 def choose_tiles(count: int, matrix: Grouped, itemsize: int) -> Tiles:
     if count == 1:
         return gemv_tiles(matrix)
-    card, count = launch.card(), triton.next_power_of_2(count)
-    blocks = triton.cdiv(matrix.rows, 128)
-    # The fewer splits, the better. But beside 256 tokens, eight bits and their scales overfill shared memory.
-    most = 256 if 2 * blocks * (count // 256) >= card.multiprocessors and BITS[matrix.coding] == 4 else 128
-    tiles = gemm_tiles(min(count, most), matrix, itemsize)
-    programs = triton.cdiv(count, tiles.tokens) * triton.cdiv(matrix.rows, tiles.rows)
-    room = card.multiprocessors * (4 if tiles.tokens <= 8 else 2 if tiles.tokens <= 64 else 1)
-    steps = triton.cdiv(matrix.stored_columns, tiles.depth)
+    tiles = gemm_tiles(min(triton.next_power_of_2(count), 128), matrix, itemsize)
+    if tiles.tokens == 128:
+        tiles = _doubled(tiles, count, matrix)
+    room = launch.card().multiprocessors * (4 if tiles.tokens <= 8 else 2 if tiles.tokens <= 64 else 1)
+    programs, steps = _programs(tiles, count, matrix), triton.cdiv(matrix.stored_columns, tiles.depth)
     splits = [n for n in (2, 4, 8) if steps % n == 0 and n * programs <= room]
     return tiles._replace(splits=max(splits, default=1))
+
+
+def _doubled(tiles: Tiles, count: int, matrix: Grouped) -> Tiles:
+    """Twice the tokens take a program 1.5 times as long, and twice the rows 1.75 times."""
+    long, tall = gemm_tiles(256, matrix, itemsize=2), tiles._replace(rows=256, warps=16)
+    # Long tiles need more splits to occupy the card, which pay only if each is left deep enough.
+    depth_each = _programs(long, count, matrix) * matrix.stored_columns / launch.card().multiprocessors
+    if count > 128 and long.depth == tiles.depth and depth_each >= 2048:
+        return long
+    return tall if 1.75 * _waves(tall, count, matrix) < _waves(tiles, count, matrix) else tiles
+
+
+def _programs(tiles: Tiles, count: int, matrix: Grouped) -> int:
+    return -(-count // tiles.tokens) * -(-matrix.rows // tiles.rows) * tiles.splits
+
+
+def _waves(tiles: Tiles, count: int, matrix: Grouped) -> int:
+    return -(-_programs(tiles, count, matrix) // launch.card().multiprocessors)
 
 
 def gemv_tiles(matrix: Grouped) -> Tiles:
@@ -121,9 +136,14 @@ def gemm_tiles(tokens: int, matrix: Grouped, itemsize: int) -> Tiles:
     return tiles
 
 
-def is_worth_widening(count: int) -> bool:
-    """For so many tokens, cuBLAS gains more than it costs to write the matrix out in 16 bits."""
-    return count > 512
+def is_worth_widening(count: int, matrix: Grouped, itemsize: int) -> bool:
+    """Whether cuBLAS gains more than it costs to write the matrix out in 16 bits."""
+    if not 512 < count <= 1024:
+        return count > 512
+    # In between, our longest tiles win unless their waves leave much of the card idle.
+    tiles = choose_tiles(count, matrix, itemsize)
+    room = _waves(tiles, count, matrix) * launch.card().multiprocessors * tiles.tokens * tiles.rows
+    return tiles.tokens < 256 or count * matrix.rows * tiles.splits < 0.7 * room
 
 
 def widen(matrix: Grouped, depth: int, dtype: torch.dtype) -> Tensor:

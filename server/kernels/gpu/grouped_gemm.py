@@ -131,7 +131,7 @@ def grouped_gemm(
     HEIGHT: tl.constexpr = 2 * WIDTH if GATED else WIDTH
     STEPS: tl.constexpr = (STORED + BLOCK - 1) // BLOCK // SPLITS
     FIELDS: tl.constexpr = fields(CODING)
-    tokens, block = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS), tl.program_id(1)
+    start, block = tl.program_id(0) * TOKENS, tl.program_id(1)
     split = tl.program_id(2) if SPLITS > 1 else 0
     first = split * STEPS
     rows = tile_rows(block, WIDTH, ROWS, GATED)
@@ -142,17 +142,20 @@ def grouped_gemm(
         some = _rows_at(tl.arange(0, 4) * (ROWS // 4), block, WIDTH, ROWS, GATED)
         prefetch(scales + some[:, None] + groups[None, :] * HEIGHT, PDL)
     wait(PDL)
-    live = tokens < count
-    y = multiply_grouped(
-        x + tokens * DEPTH, live, None, codes, scales, zeros, rows, first, STEPS,
-        HEIGHT, DEPTH, STORED, GROUP, CODING, BLOCK, WGMMA,
-    )  # fmt: skip
-    if SPLITS == 1:
-        finish_rows(
-            y, rows, row_scales, bias, out + tokens * WIDTH, live, block, WIDTH, ACTIVATION, GATED, ADD
-        )
-    else:  # A row that is repeated stores the same sum again.
-        tl.store(sums + (split * count + tokens[:, None]) * HEIGHT + rows[None, :], y, live[:, None])
+    # Steps are padded to 128 tokens, so the last of longer tiles may be half empty.
+    for halved in tl.static_range(2 if TOKENS > 128 else 1):
+        if TOKENS <= 128 or (count - start <= TOKENS // 2) == halved:
+            tokens = start + tl.arange(0, TOKENS >> halved)
+            live = tokens < count
+            y = multiply_grouped(
+                x + tokens * DEPTH, live, None, codes, scales, zeros, rows, first, STEPS,
+                HEIGHT, DEPTH, STORED, GROUP, CODING, BLOCK, WGMMA,
+            )  # fmt: skip
+            if SPLITS == 1:
+                out_rows = out + tokens * WIDTH
+                finish_rows(y, rows, row_scales, bias, out_rows, live, block, WIDTH, ACTIVATION, GATED, ADD)
+            else:  # A row that is repeated stores the same sum again.
+                tl.store(sums + (split * count + tokens[:, None]) * HEIGHT + rows[None, :], y, live[:, None])
 
 
 @triton.jit(do_not_specialize=["count"])

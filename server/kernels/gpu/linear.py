@@ -43,7 +43,7 @@ def linear(
     if isinstance(weight, Grouped):
         if weight.order is not None:
             x, norm = grouped.in_stored_order(x, weight.order, norm), None
-        if not grouped.is_worth_widening(len(x)):
+        if not grouped.is_worth_widening(len(x), weight, x.element_size()):
             return grouped.linear(x, weight, bias, norm, activation, gated, residual, out)
         weight = grouped.widen(weight, x.shape[1], x.dtype)
     count, depth = x.shape
