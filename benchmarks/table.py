@@ -32,7 +32,7 @@ from . import chart
 Row = dict[str, Any]
 
 SHAPES = Path(__file__).with_name("shapes")
-BASE = "llama-3.1-8b"
+BASE, WITH_MTP = "llama-3.1-8b", "qwen3.5-9b"
 # The arguments of `slotline bench`, for the runs that are more than a workload's name.
 URGENT = "chat, beside a higher priority"
 ADAPTED, IMAGE = "steady, eight adapters", "an image"
@@ -61,10 +61,10 @@ SERVERS = {
     "fp8": ["single", "chat", "steady"],
     "int8": ["single", "chat"],
     "ngram": ["chat"],
-    "lora": ["steady", ADAPTED],
+    "lora": [ADAPTED],
     "fp8-cache": ["chat"],
     "llama-3.1-8b-w4a16": ["single", "few", "steady", "chat"],
-    "qwen3-32b-fp8": ["single", "few", "steady"],
+    "qwen3-32b-fp8": ["single", "few"],
     "llama-2-7b": ["single", "chat"],
     "llama-3.2-1b": ["single", "chat", "steady"],
     "qwen2.5-7b": ["single"],
@@ -78,12 +78,14 @@ SERVERS = {
     "gemma-4-26b-a4b": ["single"],
     "gemma-4-31b": ["single"],
     "glm-4.7-flash": ["single"],
+    "mtp": ["single", "steady"],
 }
-# The servers with more than default flags. Like "traced" and "text", they have the base shape.
+# The servers with more than default flags. Like "traced" and "text", they have the base shape, but for "mtp".
 FLAGS = {
     "fp8": ["--quantize", "fp8"],
     "int8": ["--quantize", "int8"],
     "ngram": ["--speculate", "ngram"],
+    "mtp": ["--speculate", "mtp"],
     "fp8-cache": ["--quantize", "fp8", "--kv-dtype", "fp8"],
 }
 # So many items that an answer cannot end before its length limit.
@@ -104,7 +106,7 @@ SCHEMA = {
 
 
 def measure(name: str, folder: Path, flags: list[str], environment: dict[str, str]) -> Iterator[Row]:
-    shape = name if (SHAPES / name).exists() else BASE
+    shape = name if (SHAPES / name).exists() else WITH_MTP if name == "mtp" else BASE
     environment = environment | {"TRITON_CACHE_DIR": str(folder / "kernels" / shape)}  # empty at first
     starts = {"cold start": [], "warm start": SERVERS[name]} if name == BASE else {"start": SERVERS[name]}
     if URGENT in SERVERS[name]:
