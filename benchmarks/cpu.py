@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from pathlib import Path
 from statistics import mean, median
 from typing import Any
 
@@ -26,6 +27,8 @@ from slotline.server.app.settings import Settings
 from slotline.server.checkpoints.dtypes import choose_dtype
 
 from tests.serving import ENTRY, SMOL, ServerProcess, serve_process
+
+from .perplexity import save_in_four_bits
 
 Prompts = list[list[int]]
 Row = tuple[str, str]
@@ -273,12 +276,35 @@ def speculation() -> Iterator[Row]:
             )
 
 
+def quantized() -> Iterator[Row]:
+    """Three servers take turns on the same prompts."""
+    with tempfile.TemporaryDirectory() as folder:
+        four_bits = save_in_four_bits(Settings.model, "W4A16_ASYM", 64, Path(folder))
+        with (
+            serve(Settings.model) as plain,
+            serve(Settings.model, "--quantize", "int8") as int8,
+            serve(four_bits) as int4,
+        ):
+            servers = {"unquantized": plain, "`--quantize int8`": int8, "four bits in groups of 64": int4}
+            rounds = [
+                {name: seconds(stream_all, server, [prompt], ANSWER) for name, server in servers.items()}
+                for prompt in prompts(10, 16)
+            ][1:]  # The first warms them up.
+    for name in servers:
+        speedups = [times["unquantized"] / times[name] for times in rounds]
+        yield (
+            f"Output tokens a second, one stream, {name}",
+            f"{ANSWER / median(times[name] for times in rounds):.1f}; {spread(speedups)}",
+        )
+
+
 PARTS: dict[str, Callable[[], Iterator[Row]]] = {
     "one_stream": partial(throughput, 1, 15),
     "many_streams": partial(throughput, 16, 5),
     "first_token": first_token,
     "hybrid": hybrid,
     "speculation": speculation,
+    "quantized": quantized,
     "memory": memory,
     "aborts": aborts,
     "own_cores": partial(threads, "alone", nullcontext),

@@ -40,8 +40,8 @@ def perplexity(model: str, flags: str, text: str, windows: int) -> float:
     return math.exp(-fmean(token.logprob for window in scored for token in window.prompt_logprobs))
 
 
-def save_in_four_bits(model: str, preset: str, folder: Path) -> str:
-    save_compressed(AutoModelForCausalLM.from_pretrained(model), preset, folder, FOUR_BITS[preset])
+def save_in_four_bits(model: str, preset: str, group: int | None, folder: Path) -> str:
+    save_compressed(AutoModelForCausalLM.from_pretrained(model), preset, folder, group)
     AutoTokenizer.from_pretrained(model).save_pretrained(folder)
     return str(folder)
 
@@ -60,7 +60,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             model, flags = options.model, name
             if name in FOUR_BITS:
-                model, flags = save_in_four_bits(model, name, Path(folder)), ""
+                model, flags = save_in_four_bits(model, name, FOUR_BITS[name], Path(folder)), ""
             found.append(perplexity(model, flags, text, options.windows))
         print(f"| {name or 'none'} | {found[-1]:.3f} | {found[-1] / found[0] - 1:+.2%} |", flush=True)
 
