@@ -21,7 +21,8 @@ _OURS, _THEIRS = "#1f6feb", "#9aa4b1"
 
 
 def draw(rows: list[dict[str, Any]]) -> str:
-    rows = [row for row in rows if (row["server"], row["run"]) in REFERENCE]
+    measured = {(row["server"], row["run"]): row for row in rows}
+    rows = [measured[key] for key in REFERENCE if key in measured]
     right, bottom = _LEFT + _WIDTH, _TOP + _PITCH * len(rows)
     parts = [
         '<rect width="100%" height="100%" fill="white"/>',
