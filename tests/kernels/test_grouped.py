@@ -100,16 +100,17 @@ def test_a_long_tile_that_is_half_empty(gpu, target, count, splits, monkeypatch)
 def test_a_feed_forward_block_at_every_padded_size(gpu, kind, rows, depth):
     """Its tiles are tall, long, half empty and split in turn, and then it is widened."""
     matrix, gated = grouped("cuda", kind, 128, depth), rows > depth
-    picked = torch.randint(128, (rows,), device="cuda")  # making so many rows would take seconds
+    # Its rows are drawn from a few. All of them in float32 would take gigabytes from the tests beside it.
+    values, picked = matrix.widened(), torch.randint(128, (rows,), device="cuda")
     matrix = matrix.with_tensors(lambda name, own: own[picked] if name == "codes" else own[..., picked])
-    values = matrix.widened()
     for count in padded_sizes(1152)[7:]:
         x = torch.randn(count, depth, device="cuda").bfloat16()
-        expected = x.float() @ values.T
+        expected = (x.float() @ values.T)[:, picked]
         if gated:
             expected = torch.nn.functional.silu(expected[:, : rows // 2]) * expected[:, rows // 2 :]
         y = gpu.linear(x, matrix, activation="silu" if gated else None, gated=gated)
         assert ((y - expected).norm(dim=1) < TOLERANCE[y.dtype] * expected.norm(dim=1)).all(), count
+        torch.cuda.empty_cache()
 
 
 @pytest.mark.gpu
