@@ -32,7 +32,7 @@ from . import chart
 Row = dict[str, Any]
 
 SHAPES = Path(__file__).with_name("shapes")
-BASE, WITH_MTP = "llama-3.1-8b", "qwen3.5-9b"
+BASE = "llama-3.1-8b"
 # The arguments of `slotline bench`, for the runs that are more than a workload's name.
 URGENT = "chat, beside a higher priority"
 ADAPTED, IMAGE = "steady, eight adapters", "an image"
@@ -58,7 +58,7 @@ SERVERS = {
     ],
     "llama-3.2-1b": ["single", "chat", "steady"],
     "qwen3-30b-a3b": ["single", "few", "steady", "agent"],
-    "qwen3.5-9b": ["single", "few", "steady", "agent", IMAGE],
+    "qwen3.5-9b": ["single", "few", "steady", "agent", "chat", IMAGE],
     "qwen3.5-35b-a3b": ["single"],
     "gpt-oss-20b": ["single", "few", "steady"],
     "gemma-4-26b-a4b": ["single"],
@@ -66,13 +66,13 @@ SERVERS = {
     "llama-3.1-8b-w4a16": ["single", "few", "steady", "chat"],
     "qwen3-32b-fp8": ["single", "few"],
     "int8": ["single", "chat"],
-    "fp8": ["single", "chat", "steady"],
+    "fp8": ["single", "chat"],
     "fp8-cache": ["chat"],
     "ngram": ["chat"],
     "lora": [ADAPTED],
     "traced": ["chat"],
     "text": ["chat", "steady", "steady, a tenth constrained"],
-    "mtp": ["single", "steady"],
+    "mtp": ["single", "steady", "chat"],
     "llama-2-7b": ["single", "chat"],
     "gpt-oss-120b": ["single"],
     "gemma-4-31b": ["single"],
@@ -80,7 +80,8 @@ SERVERS = {
     "gemma-2-9b": ["single"],
     "pythia-6.9b": ["single"],
 }
-# The servers with more than default flags. Like "traced" and "text", they have the base shape, but for "mtp".
+# A server that is not named after a shape has the base shape, unless it needs another.
+OTHER_SHAPES = {"mtp": "qwen3.5-9b"}
 FLAGS = {
     "fp8": ["--quantize", "fp8"],
     "int8": ["--quantize", "int8"],
@@ -106,7 +107,7 @@ SCHEMA = {
 
 
 def measure(name: str, folder: Path, flags: list[str], environment: dict[str, str]) -> Iterator[Row]:
-    shape = name if (SHAPES / name).exists() else WITH_MTP if name == "mtp" else BASE
+    shape = name if (SHAPES / name).exists() else OTHER_SHAPES.get(name, BASE)
     environment = environment | {"TRITON_CACHE_DIR": str(folder / "kernels" / shape)}  # empty at first
     starts = {"cold start": [], "warm start": SERVERS[name]} if name == BASE else {"start": SERVERS[name]}
     if URGENT in SERVERS[name]:

@@ -3,6 +3,7 @@
 import copy
 import shutil
 from contextlib import nullcontext
+from itertools import pairwise
 
 import pytest
 import torch
@@ -32,6 +33,7 @@ SAMPLINGS = [
     {"temperature": 1, "seed": 2},
     {"logit_bias": dict.fromkeys(FEW, 1e4), "temperature": 100, "seed": 3},  # Most drafts are rejected.
 ]
+UNGUESSABLE = {"logit_bias": {50: 1e4}}  # by the head that `with_predictor` makes
 
 
 def converse(server):
@@ -67,7 +69,7 @@ def assert_both_right_and_wrong(exchanges):
     )
 
 
-def with_predictor(name, folder):
+def with_predictor(name, folder, likely=tuple(FEW)):
     """Returns a model of one attention layer, which the checkpoint in `folder` has as its predictor."""
     model_type, settings = _RECIPES[name]
     layer = {"num_hidden_layers": 1, "layer_types": ["full_attention"], "mlp_only_layers": []}
@@ -84,8 +86,8 @@ def with_predictor(name, folder):
         tensors[f"mtp.pre_fc_norm_{part}.weight"] = torch.randn(240, generator=generator) * 0.3
     shutil.copytree(tiny(name).folder, folder, dirs_exist_ok=True)
     everything = load_file(folder / "model.safetensors")
-    # The head makes three tokens likely, or a random predictor would never be right.
-    everything["lm_head.weight"][10:] *= 0.01
+    # The head makes a few tokens likely, or a random predictor would never be right.
+    everything["lm_head.weight"][[token not in likely for token in range(VOCABULARY)]] *= 0.01
     save_file(everything | tensors, folder / "model.safetensors")
     return predictor.model, everything | tensors
 
@@ -140,7 +142,7 @@ def test_on_a_gpu(name, kind, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", ["qwen3.5", "qwen3.5-moe", "qwen3-next"])
 def test_the_predictors_logits_are_those_of_transformers_layers(name, tmp_path, monkeypatch):
-    layer, tensors = with_predictor(name, tmp_path)
+    layer, tensors = with_predictor(name, tmp_path, likely=range(10))
     seen, draft, predict = [], MtpDrafter.draft, Predictor.predict
 
     def noting_tokens(self, lengths):
@@ -156,8 +158,13 @@ def test_the_predictors_logits_are_those_of_transformers_layers(name, tmp_path, 
     monkeypatch.setattr(Predictor, "predict", noting_logits)
     with serving(tmp_path, "cpu", 300, "--speculate", "mtp", "--step-tokens", 13) as server:
         seen.clear()
-        ((_, answer),) = together(server, [ids(0, 40)], 40)
+        with monkeypatch.context() as patch:
+            patch.setattr(drafts, "_MOST_MISSES", 2)  # so that it guesses in every step, and is right in some
+            ((_, answer),) = together(server, [ids(0, 40)], 40)
+        together(server, [ids(1, 40)], 40, sampling=UNGUESSABLE)
     assert answer.usage.accepted_draft_tokens > 0 and max(len(found) for _, found in seen) == 4
+    # What a wrong guess left behind must be right even if no guess follows it at once.
+    assert any(len(later) > len(earlier) + 5 for (earlier, _), (later, _) in pairwise(seen))
 
     def normed(x, part):
         return torch.rms_norm(
@@ -207,28 +214,51 @@ class NoThirdSeven:
         return copy.copy(self)
 
 
-def test_drafts_are_planned_while_a_step_is_in_flight(monkeypatch):
-    found, accepted = {}, 0
-    for kind in (None, "ngram"):
-        options = EngineOptions(device="cpu", dtype="float32", kv_slots=256, speculate=kind)
-        engine, reports = build_engine(Checkpoint.open(str(tiny("llama").folder)), options), []
-        monkeypatch.setattr(engine._runner, "asynchronous", True)
-        monkeypatch.setattr(engine._runner, "phase", lambda name: nullcontext())
-        monkeypatch.setattr(engine._runner, "thread_context", torch.inference_mode)
+def run_a_step_ahead(folder, kind, requests, monkeypatch):
+    """As on a GPU. Returns each request's tokens, how many of all were guessed, and the steps."""
+    options = EngineOptions(device="cpu", dtype="float32", kv_slots=1024, speculate=kind)
+    engine, reports, steps = build_engine(Checkpoint.open(str(folder)), options), [], []
+    forward = engine._runner.forward
+    monkeypatch.setattr(engine._runner, "forward", lambda step: steps.append(step) or forward(step))
+    monkeypatch.setattr(engine._runner, "asynchronous", True)
+    monkeypatch.setattr(engine._runner, "phase", lambda name: nullcontext())
+    monkeypatch.setattr(engine._runner, "thread_context", torch.inference_mode)
+    for request in requests:
+        engine.submit(request)
+    engine.start(reports.append)
+    wait_until(lambda: sum(len(report.endings) for report in reports) == len(requests))
+    engine.stop()
+    found, accepted = [[] for _ in requests], 0
+    for report in reports:
+        for tokens, request in zip(found, requests, strict=True):
+            tokens += report.accepted[request].tokens if request in report.accepted else []
+            tokens += [report.tokens[request]] if request in report.tokens else []
+        accepted += sum(len(run.tokens) for run in report.accepted.values())
+    return found, accepted, steps
+
+
+@pytest.mark.parametrize(("name", "kind"), [("llama", "ngram"), ("qwen3.5", "mtp")])
+def test_drafts_are_planned_while_a_step_is_in_flight(name, kind, tmp_path, monkeypatch):
+    folder = tiny(name).folder
+    if kind == "mtp":
+        with_predictor(name, folder := tmp_path)
+
+    def run(kind):
         sampling = Sampling(temperature=1, logit_bias={7: 32, 8: 30}, frequency_penalty=0.02)
         requests = [Request([5], 90, sampling), Request([6], 90, sampling, constraint=NoThirdSeven())]
-        for request in requests:
-            engine.submit(request)
-        engine.start(reports.append)
-        wait_until(lambda reports=reports: sum(len(report.endings) for report in reports) == 2)
-        engine.stop()
-        found[kind] = [[], []]
-        for report in reports:
-            for tokens, request in zip(found[kind], requests, strict=True):
-                tokens += report.accepted[request].tokens if request in report.accepted else []
-                tokens += [report.tokens[request]] if request in report.tokens else []
-            accepted += sum(len(run.tokens) for run in report.accepted.values())
-    assert found["ngram"] == found[None] and accepted > 20
+        return run_a_step_ahead(folder, kind, requests, monkeypatch)
+
+    (plain, _, _), (drafted, accepted, _) = run(None), run(kind)
+    assert drafted == plain and accepted > 20
+
+
+def test_streams_whose_guesses_fail_try_together_once_in_64_steps(tmp_path, monkeypatch):
+    with_predictor("qwen3.5", tmp_path)
+    requests = [Request(ids(n, 9 + 20 * n), 200, Sampling(**UNGUESSABLE)) for n in range(3)]
+    found, _, steps = run_a_step_ahead(tmp_path, "mtp", requests, monkeypatch)
+    assert found == [[50] * 200] * 3
+    assert [len(step.drafts) for step in steps[70:198] if step.drafts] == [3, 3]
+    assert sum(step.serial for step in steps[70:198]) == 4  # those, and the one before each
 
 
 def test_a_real_model_with_constraints_and_stops(monkeypatch):

@@ -34,7 +34,10 @@ class Guesser:
     """A drafter that knows the model, and is wrong about one token in three."""
 
     def __init__(self, chance):
-        self.chance, self.needs_results = chance, chance.random() < 0.5
+        self.chance, self.patience = chance, chance.choice([0, 0.5, 1])
+
+    def needs_results(self, decodes):
+        return self.chance.random() < self.patience
 
     def offer(self, sequence, most):
         return self.chance.randint(0, most)

@@ -8,7 +8,7 @@ from slotline.server.kernels.grouped import BITS, WHOLE_ROW, Grouped, code_value
 from slotline.server.kernels.interface import Experts, Routing
 from slotline.server.kernels.quantized import Joined
 
-from .conftest import TOLERANCE, Target, exact
+from .conftest import Target, exact
 from .test_layers import LINEARS, compare_linear
 
 # The coding, the group, the scales' dtype, and what else it has.
@@ -109,7 +109,7 @@ def test_a_feed_forward_block_at_every_padded_size(gpu, kind, rows, depth):
         if gated:
             expected = torch.nn.functional.silu(expected[:, : rows // 2]) * expected[:, rows // 2 :]
         y = gpu.linear(x, matrix, activation="silu" if gated else None, gated=gated)
-        assert ((y - expected).norm(dim=1) < TOLERANCE[y.dtype] * expected.norm(dim=1)).all(), count
+        Target("cuda", torch.bfloat16).check(y, expected)
         torch.cuda.empty_cache()
 
 

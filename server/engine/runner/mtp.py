@@ -20,11 +20,10 @@ from .worker import Worker
 
 
 class MtpDrafter:
-    needs_results = True
-
     def __init__(self, model: WithPredictor, worker: Worker) -> None:
         rows = min(worker.rows.count, worker.rows.spare)
         self._model = model
+        self._steps = 0  # that it has followed
         self._hidden = worker.hidden
         self._carried = worker.hidden.new_zeros(rows, worker.hidden.shape[1])  # from one guess to the next
         self._logits = worker.hidden.new_empty(rows, model.dimensions.vocab_size)
@@ -34,16 +33,20 @@ class MtpDrafter:
 
     def follow(self, launch: Sampled) -> None:
         """Stores the keys and values of a step that has just been sampled."""
-        self._last = launch
+        self._last, self._steps = launch, self._steps + 1
         inputs, spans, sampled = launch.batch.inputs.copy(), launch.batch.spans, set(launch.sampled)
-        inputs[TOKENS] = np.roll(inputs[TOKENS], -1)
+        # A decode's token, -1, is followed by the one that its row now holds, whatever was guessed there.
+        inputs[TOKENS] = np.where(inputs[TOKENS] < 0, -1, np.roll(inputs[TOKENS], -1))
         ends = zip(launch.sequences, spans.end_keys.tolist(), strict=True)
         inputs[TOKENS, spans.counts.cumsum() - 1] = [-1 if s in sampled else s.tokens[end] for s, end in ends]
         # Nothing reads this attention's result, so it is given as few keys as it takes.
         self._store(HostBatch(inputs, replace(spans, first_keys=spans.end_keys - spans.counts, shared=[])))
 
+    def needs_results(self, decodes: list[Sequence]) -> bool:
+        return any(_is_due(sequence, self._steps + 1) for sequence in decodes)
+
     def offer(self, sequence: Sequence, most: int) -> int:
-        return most if sequence.known == len(sequence.tokens) + 1 else 0
+        return most if sequence.known == len(sequence.tokens) + 1 and _is_due(sequence, self._steps) else 0
 
     def draft(self, lengths: dict[Sequence, int]) -> dict[Sequence, list[int]]:
         """The first guess computes the last position again, where a rejected token may have been stored."""
@@ -71,3 +74,12 @@ class MtpDrafter:
         size = len(batch.tokens)
         self._carried[:size] = self._model.predictor.predict(batch, self._carried[:size], self._logits[:size])
         torch.argmax(self._logits[:size], 1, out=self._guesses[:size])
+
+
+def _is_due(sequence: Sequence, step: int) -> bool:
+    """A guess takes a good part of a step, so from a stream's third miss in a row, each doubles its wait.
+
+    The waits are powers of two on one clock. So failing streams all try in the same step, and the steps in
+    between overlap as they do without speculation.
+    """
+    return step % (1 << max(0, sequence.misses - 2)) == 0

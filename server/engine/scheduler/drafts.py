@@ -17,15 +17,14 @@ from ..request import Report, Request
 from .step import Sequence, Step, StepResult
 
 _SHORTEST_MATCH, _LONGEST_MATCH = 3, 12  # tokens
-_MOST_MISSES = 4
+_MOST_MISSES = 8
 
 
 class Drafter(Protocol):
     """Its sequences are decodes of the step that is being planned. Their last token may be in flight."""
 
-    @property
-    def needs_results(self) -> bool:
-        """Whether it can draft only once the step before has been committed."""
+    def needs_results(self, decodes: list[Sequence]) -> bool:
+        """Whether this step must be committed, so that it can draft for any of them in the next."""
 
     def offer(self, sequence: Sequence, most: int) -> int:
         """How many tokens it would guess."""
@@ -51,7 +50,7 @@ class Speculation:
                 lengths[sequence] = length
                 room -= length
         step.drafts = self.drafter.draft(lengths) if lengths else {}
-        step.serial = bool(lengths) or self.drafter.needs_results
+        step.serial = bool(lengths) or self.drafter.needs_results(step.decodes)
 
 
 def accept_drafts(result: StepResult, live: Mapping[Request, Sequence], cache: Cache, report: Report) -> None:
@@ -68,10 +67,11 @@ def accept_drafts(result: StepResult, live: Mapping[Request, Sequence], cache: C
 class NgramDrafter:
     """Guesses that the text goes on as it did where its last tokens came before."""
 
-    needs_results = False
-
     def __init__(self) -> None:
         self._offered: dict[Sequence, list[int]] = {}
+
+    def needs_results(self, decodes: list[Sequence]) -> bool:
+        return False
 
     def offer(self, sequence: Sequence, most: int) -> int:
         if guess := _continuation(sequence, most):

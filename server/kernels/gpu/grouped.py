@@ -102,11 +102,11 @@ def _doubled(tiles: Tiles, count: int, matrix: Grouped) -> Tiles:
 
 
 def _programs(tiles: Tiles, count: int, matrix: Grouped) -> int:
-    return -(-count // tiles.tokens) * -(-matrix.rows // tiles.rows) * tiles.splits
+    return int(triton.cdiv(count, tiles.tokens) * triton.cdiv(matrix.rows, tiles.rows)) * tiles.splits
 
 
 def _waves(tiles: Tiles, count: int, matrix: Grouped) -> int:
-    return -(-_programs(tiles, count, matrix) // launch.card().multiprocessors)
+    return int(triton.cdiv(_programs(tiles, count, matrix), launch.card().multiprocessors))
 
 
 def gemv_tiles(matrix: Grouped) -> Tiles:
