@@ -31,9 +31,10 @@ install: $(READY) ## Build .venv, with the versions in constraints.txt
 run: $(READY) ## Serve a model: [MODEL=name or folder] [ARGS="flags"]
 	$(PYTHON) -m slotline.server serve $(if $(MODEL),"$(MODEL)") $(ARGS)
 
-# The workers share the cores, so torch's idle threads must sleep and not spin.
+# The workers share the cores, so torch's idle threads must sleep and not spin. The tests start many
+# servers, and without cached bytecode each would compile the project again.
 test: $(READY) ## Run the tests that need only Python: [ARGS="pytest arguments"]
-	OMP_WAIT_POLICY=PASSIVE $(PYTHON) -m pytest -m "not gpu and not interop" \
+	OMP_WAIT_POLICY=PASSIVE PYTHONDONTWRITEBYTECODE= $(PYTHON) -m pytest -m "not gpu and not interop" \
 		-n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-interop: $(READY) $(NODE_MODULES) ## Run the tests that need the programs in .ci/install

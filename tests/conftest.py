@@ -14,6 +14,10 @@ def pytest_xdist_auto_num_workers():
     return os.cpu_count() + 1  # The extra one runs while tests of time limits wait.
 
 
+def pytest_configure():
+    gc.set_threshold(10_000)  # as `slotline serve` does
+
+
 def pytest_collection_finish():
     gc.freeze()  # or each full collection walks all of torch and transformers
 

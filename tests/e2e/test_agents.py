@@ -59,10 +59,10 @@ def server(request, tmp_path_factory):
 
 
 def ask(server, messages, **options):
-    """The whole answer, once the stream has proved the same."""
+    """The whole answer, once the stream has proved the same. The two share their steps, to save time."""
     options = {"thinking": True, "max_new_tokens": 300} | options
-    whole = server.client.generate(messages, **options)
     with server.client.stream(messages, **options) as stream:
+        whole = server.client.generate(messages, **options)
         assert essence(joined(stream)) == essence(whole)
     return whole
 
