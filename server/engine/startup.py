@@ -179,7 +179,9 @@ def _make_ready(
     """Compiles the kernels, allocates the pools and captures the graphs."""
     on_gpu, began = worker.device.type == "cuda", time.monotonic()
     working_bytes = logprobs.working_bytes(worker.model.dimensions.vocab_size)
-    least_chunk = images.largest().tokens if images is not None and worker.model.memory.whole_pictures else 0
+    whole = worker.model.memory.whole_pictures
+    largest = images.largest() if images is not None and (whole or on_gpu) else None
+    least_chunk = largest.tokens if largest is not None and whole else 0
     if (least := least_chunk + worker.rows.count) > len(worker.hidden):
         raise StartupError(
             f"This model computes an image in one step, beside the running requests. Give --step-tokens "
@@ -189,8 +191,8 @@ def _make_ready(
         torch.set_num_threads(1)  # idle OpenMP threads would spin after every large upload
         # A step with pictures runs outside the graphs, and cannot use their memory.
         working_bytes += warmup.compile_kernels(worker, rehearse, copies=1 + sees)
-        if images is not None:
-            working_bytes += warmup.encoder_bytes(lambda: images.encode(images.largest()), len(worker.hidden))
+        if images is not None and largest is not None:
+            working_bytes += warmup.encoder_bytes(lambda: images.encode(largest), len(worker.hidden))
     free = hardware.free_bytes(worker.device) // (ranks.sharers if ranks else 1)
     sizes = sizing.size_pools(worker, options, free, working_bytes, least_chunk)
     if ranks:

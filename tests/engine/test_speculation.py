@@ -2,7 +2,6 @@
 
 import copy
 import shutil
-from contextlib import nullcontext
 from itertools import pairwise
 
 import pytest
@@ -22,7 +21,7 @@ from tests.models.tiny import _RECIPES, VOCABULARY, random_model, tiny
 from tests.serving import serve, serve_process, wait_until
 
 from .test_memory import FIELDS, abort_midway, assert_right, ids, serving, together
-from .test_whole_path import pool_of_nan  # noqa: F401
+from .test_whole_path import launch_steps_ahead, pool_of_nan  # noqa: F401
 
 # Few tokens to choose from, so that answers repeat themselves, and drafts are both right and wrong.
 FEW = dict.fromkeys((7, 8, 9), 90)
@@ -220,9 +219,7 @@ def run_a_step_ahead(folder, kind, requests, monkeypatch):
     engine, reports, steps = build_engine(Checkpoint.open(str(folder)), options), [], []
     forward = engine._runner.forward
     monkeypatch.setattr(engine._runner, "forward", lambda step: steps.append(step) or forward(step))
-    monkeypatch.setattr(engine._runner, "asynchronous", True)
-    monkeypatch.setattr(engine._runner, "phase", lambda name: nullcontext())
-    monkeypatch.setattr(engine._runner, "thread_context", torch.inference_mode)
+    launch_steps_ahead(engine, monkeypatch)
     for request in requests:
         engine.submit(request)
     engine.start(reports.append)

@@ -110,13 +110,17 @@ class DeadEnd:
         return b"\xff" * 4 * -(-VOCABULARY // 32)
 
 
-def test_a_constraint_that_fails_while_the_next_step_runs_fails_alone(tmp_path, monkeypatch):
-    save_llama(tmp_path, hidden=32, layers=1)
-    engine = build_engine(Checkpoint.open(str(tmp_path)), EngineOptions(device="cpu", kv_slots=128))
-    # As on a GPU: a step is launched before the one ahead of it is read.
+def launch_steps_ahead(engine, monkeypatch):
+    """As on a GPU: a step is launched before the one ahead of it is read."""
     monkeypatch.setattr(engine._runner, "asynchronous", True)
     monkeypatch.setattr(engine._runner, "phase", lambda name: nullcontext())
     monkeypatch.setattr(engine._runner, "thread_context", torch.inference_mode)
+
+
+def test_a_constraint_that_fails_while_the_next_step_runs_fails_alone(tmp_path, monkeypatch):
+    save_llama(tmp_path, hidden=32, layers=1)
+    engine = build_engine(Checkpoint.open(str(tmp_path)), EngineOptions(device="cpu", kv_slots=128))
+    launch_steps_ahead(engine, monkeypatch)
     plain, constrained, endings = Request([5, 6], 20), Request([7], 20, constraint=DeadEnd()), {}
     engine.submit(plain)
     engine.submit(constrained)

@@ -133,10 +133,11 @@ def launch_everything(all_shapes):
     )
     norm = Norm(empty(4096), 1e-5)
     gpu.feed(ints(6, 8), rows)
-    for count in (1, 16, 64, 128, 256, 8192):
+    for count in (1, 8, 16, 64, 128, 256, 8192):
         gpu.linear(empty(count, 4096), empty(28672, 4096), norm=norm, activation="silu", gated=True)
         gpu.linear(empty(count, 14336), empty(4096, 14336), residual=empty(count, 4096))
-    gpu.linear(empty(16, 4096), empty(6144, 4096))
+    for count in (8, 16):
+        gpu.linear(empty(count, 4096), empty(6144, 4096), norm=norm)
     gpu.linear(empty(256, 4096), empty(16384, 4096), activation="silu")
     rotary, head_norm = empty(9, 128, dtype=torch.float32), Norm(empty(128), 1e-5)
     gpu.rotate_and_store(

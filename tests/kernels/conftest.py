@@ -27,7 +27,8 @@ class Target:
         assert actual.shape == expected.shape
         assert actual.dtype == self.dtype
         error = (actual.cpu().float() - expected.cpu()).flatten(1).norm(dim=1)
-        assert (error <= TOLERANCE[self.dtype] * expected.cpu().flatten(1).norm(dim=1)).all(), error.max()
+        allowed = TOLERANCE[self.dtype] * expected.cpu().flatten(1).norm(dim=1)
+        assert (error <= allowed).all(), f"off by {error.max()} in {len(actual)} rows"
 
 
 def exact(tensor):

@@ -96,6 +96,13 @@ def test_more_parts_than_one_merge_reads(gpu, target):
     compare(gpu, target, Heads(16, 1, 128), [(1, 900)])
 
 
+@pytest.mark.parametrize(("keys", "size"), [(500, 16), (550, 80), (2200, 16)])
+def test_a_short_batch_merges_16_18_and_69_parts(gpu, target, monkeypatch, keys, size):
+    card = replace(gpu.launch.card(), multiprocessors=132)
+    monkeypatch.setattr(gpu.launch, "card", lambda: card)
+    compare(gpu, target, Heads(2, 2, size), [(1, keys)])
+
+
 @pytest.mark.parametrize("kind", ["window", "softcap", "slopes", "distance-bias", "encoder"])
 def test_scoring(gpu, target, kind):
     bias = torch.randn(3, 41, device=target.device)

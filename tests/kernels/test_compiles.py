@@ -15,5 +15,5 @@ def test_every_kernel_compiles_and_fits_shared_memory(capability):
     assert done.returncode == 0, done.stderr[-3000:]
     assert (
         len({line.split()[0] for line in done.stdout.splitlines()})
-        == {80: 37, 89: 38, 90: 39, 100: 39, 120: 38}[capability]
+        == {80: 38, 89: 39, 90: 40, 100: 40, 120: 39}[capability]
     )

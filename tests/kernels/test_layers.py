@@ -71,17 +71,37 @@ def test_linear_with_a_routers_few_rows(gpu, target, kind):
     )
 
 
-def test_linear_in_short_tiles(gpu, target):
-    rows = 13 * gpu.launch.card().multiprocessors
-    x, weight = target.random(9, 328), target.random(rows, 328, scale=0.05)
-    compare_linear(gpu, target, LINEARS["residual"], x, weight, rows)
+@pytest.mark.parametrize(
+    ("count", "depth", "kind"),
+    [(2, 1024, "norm"), (8, 4168, "gated-silu"), (5, 4096, "gated-gelu-tanh"), (7, 1096, "residual")],
+)
+def test_a_few_tokens_over_several_blocks_of_depth(gpu, target, count, depth, kind):
+    rows = 2 * 1031 if target.device == "cuda" else 518  # more than a router's
+    weight = target.random(rows, depth, scale=depth**-0.5)
+    compare_linear(gpu, target, LINEARS[kind], target.random(count, depth), weight, rows)
 
 
-@pytest.mark.parametrize("count", [2, 32])
-def test_linear_in_one_wave_of_tall_tiles(gpu, target, count):
-    from slotline.server.kernels.gpu import launch
+def test_a_few_tokens_each_keep_their_own_norm(gpu, target, monkeypatch):
+    """Their sizes differ a thousandfold, and the last is a graph's padding."""
+    if target.device == "cpu":  # Only bfloat16 absorbs the norm, and the interpreter lacks that type.
+        monkeypatch.setattr(gpu.skinny_gemm, "absorbable", lambda x, norm, most_tokens: (x, norm))
+    x, weight = target.random(5, 328), target.random(40, 328, scale=0.05)
+    x *= x.new_tensor([0.1, 1, 10, 100, torch.nan])[:, None]
+    norm, reference_norm = make_norm(target, 328)
+    expected = reference.linear(exact(x[:4]), exact(weight), norm=reference_norm)
+    target.check(gpu.linear(x, weight, norm=norm)[:4], expected)
 
-    rows = 47 * launch.card().multiprocessors
+
+def test_a_few_tokens_whose_gain_alone_would_overflow_float16(gpu, target):
+    x, weight = target.random(3, 72, scale=5000), target.random(40, 72, scale=0.1)
+    gain = x.new_full((72,), 30)
+    expected = reference.linear(exact(x), exact(weight), norm=Norm(exact(gain), 1e-5))
+    target.check(gpu.linear(x, weight, norm=Norm(gain, 1e-5)), expected)
+
+
+@pytest.mark.parametrize(("count", "each"), [(9, 47), (32, 47), (9, 65)])
+def test_linear_in_tall_tiles(gpu, target, count, each):
+    rows = each * gpu.launch.card().multiprocessors
     x, weight = target.random(count, 200), target.random(rows, 200, scale=0.07)
     compare_linear(gpu, target, LINEARS["norm"], x, weight, rows)
 

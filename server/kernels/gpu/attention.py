@@ -127,10 +127,11 @@ def attend(queries: Tensor, cache: Tensor, plan: Plan, scoring: Scoring) -> Tens
         TOKENS=work.split_tokens(heads, count), ROWS=blocks.rows, KEYS=blocks.keys, MERGED=merged,
         BESIDE_TILES=count > work.SPLITS_ONLY, num_warps=blocks.warps, num_stages=blocks.stages,
     )  # fmt: skip
-    if short:
+    if short:  # One warp sums without a barrier, and has the registers for 64 parts of 64 columns.
+        columns = min(64, width // 2)
         run(
-            _merge_parts, (query_heads, count), out, plan.packed, plan.parts, plan.part_weights,
-            HEADS=query_heads, SIZE=size, WIDTH=width, MERGED=min(64, 8192 // width),
+            _merge_parts, (query_heads, count, triton.cdiv(size, columns)), out, plan.packed, plan.parts,
+            plan.part_weights, HEADS=query_heads, SIZE=size, COLUMNS=columns, num_warps=1,
         )  # fmt: skip
     return out
 
@@ -255,7 +256,7 @@ def _attend_splits(
                         wait(PDL)
                     merge(
                         out + token_start, parts, part_weights, first_part, part_count, kv_head,
-                        KV_HEADS, GROUP, SIZE, WIDTH, MERGED,
+                        tl.arange(0, WIDTH), KV_HEADS, GROUP, SIZE, MERGED,
                     )  # fmt: skip
     if tl.program_id(0) == 0:
         wait(PDL)
@@ -263,17 +264,19 @@ def _attend_splits(
 
 @triton.jit
 def _merge_parts(
-    out, packed, parts, part_weights, HEADS: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr,
-    MERGED: tl.constexpr, PDL: tl.constexpr,
+    out, packed, parts, part_weights, HEADS: tl.constexpr, SIZE: tl.constexpr, COLUMNS: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     let_next_start(PDL)
     head, token = tl.program_id(0), tl.program_id(1)
+    out, columns = out + token * (HEADS * SIZE), tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
     own = packed + 2 + (tl.load(packed) + tl.load(packed + 1)) * _ITEM + token
     first_part, part_count = tl.load(own), tl.load(own + tl.num_programs(1))
     wait(PDL)
-    if part_count > 1:
-        out += token * (HEADS * SIZE)
-        merge(out, parts, part_weights, first_part, part_count, head, HEADS, 1, SIZE, WIDTH, MERGED)
+    if part_count > 16:
+        merge(out, parts, part_weights, first_part, part_count, head, columns, HEADS, 1, SIZE, MERGED=64)
+    elif part_count > 1:
+        merge(out, parts, part_weights, first_part, part_count, head, columns, HEADS, 1, SIZE, MERGED=16)
 
 
 @triton.jit
@@ -364,23 +367,22 @@ def normalize(state):
 
 @triton.jit
 def merge(
-    out, parts, part_weights, first_part, part_count, kv_head,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr,
-    MERGED: tl.constexpr,
+    out, parts, part_weights, first_part, part_count, kv_head, columns,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, MERGED: tl.constexpr,
 ):  # fmt: skip
     """Reads MERGED parts at a time, from L2: another multiprocessor wrote them during this launch."""
-    rows, columns = tl.arange(0, triton.next_power_of_2(GROUP)), tl.arange(0, WIDTH)
+    rows = tl.arange(0, triton.next_power_of_2(GROUP))
     heads = kv_head * GROUP + tl.minimum(rows, GROUP - 1)
-    mixed = tl.zeros((rows.shape[0], WIDTH), tl.float32)
+    mixed = tl.zeros((rows.shape[0], columns.shape[0]), tl.float32)
     top, total = tl.full(rows.shape, _NOTHING, tl.float32), tl.zeros(rows.shape, tl.float32)
     for first in tl.range(0, part_count, MERGED, num_stages=1):
         nth = first + tl.arange(0, MERGED)[:, None]
-        where = (first_part + tl.minimum(nth, part_count - 1)) * (KV_HEADS * GROUP) + heads[None, :]
-        logs = tl.load(part_weights + where, cache_modifier=".cg")
-        pieces = tl.load(parts + where[:, :, None] * SIZE + columns, columns < SIZE, 0, cache_modifier=".cg")
+        where, there = (first_part + nth) * (KV_HEADS * GROUP) + heads[None, :], nth < part_count
+        logs = tl.load(part_weights + where, there, -float("inf"), cache_modifier=".cg")
+        at = where[:, :, None] * SIZE + columns
+        pieces = tl.load(parts + at, there[:, :, None] & (columns < SIZE), 0, cache_modifier=".cg")
         new_top = tl.maximum(top, tl.max(logs, 0))
-        weights = tl.where(nth < part_count, tl.exp2(logs - new_top[None, :]), 0)
-        shrink = tl.exp2(top - new_top)
+        weights, shrink = tl.exp2(logs - new_top[None, :]), tl.exp2(top - new_top)
         total = total * shrink + tl.sum(weights, 0)
         mixed = mixed * shrink[:, None] + tl.sum(pieces * weights[:, :, None], 0)
         top = new_top

@@ -18,6 +18,7 @@ class Tiles(NamedTuple):
     depth: int
     warps: int
     stages: int
+    sliced: bool = False  # each warp takes a slice of the depth, in skinny_gemm.py
 
 
 class Scales(NamedTuple):
@@ -30,9 +31,9 @@ class Scales(NamedTuple):
 UNSCALED = Scales()
 
 
-def absorbable(x: Tensor, norm: Norm | None) -> tuple[Tensor, Norm | None]:
-    """Applies the norm, unless `product` can: it takes in an RMSNorm of one token."""
-    if norm is not None and (len(x) > 1 or norm.centered or norm.bias is not None):
+def absorbable(x: Tensor, norm: Norm | None, most_tokens: int = 1) -> tuple[Tensor, Norm | None]:
+    """Applies the norm, unless the product's kernel can: it takes in an RMSNorm of up to so many tokens."""
+    if norm is not None and (len(x) > most_tokens or norm.centered or norm.bias is not None):
         return normalization.norm(x, norm), None
     return x, norm
 

@@ -216,7 +216,7 @@ def _merge_latents(
     if part_count > 1:
         merge(
             out + token.to(tl.int64) * (HEADS * RANK), parts, part_weights, first_part, part_count,
-            tl.program_id(1), HEADS, 1, RANK, WIDTH, 16,
+            tl.program_id(1), tl.arange(0, WIDTH), HEADS, 1, RANK, MERGED=16,
         )  # fmt: skip
 
 

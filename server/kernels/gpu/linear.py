@@ -1,7 +1,7 @@
 """Chooses the kernels for a linear layer.
 
 A few tokens only wait for the weights to arrive. Our kernels read them faster than cuBLAS does, and absorb
-the activation, the residual and, for one token, the norm. Many tokens go to cuBLAS or gated_gemm.py.
+the activation, the residual and, for the fewest, the norm. Many tokens go to cuBLAS or gated_gemm.py.
 """
 
 import torch
@@ -11,9 +11,10 @@ from torch import Tensor
 from ..grouped import Grouped
 from ..interface import Activation, Norm
 from ..quantized import Joined, Matrix, Quantized
-from . import gated_gemm, grouped, launch, quantized
+from . import gated_gemm, grouped, launch, normalization, quantized
 from .activation import activate_rows
 from .gemm import Tiles, absorbable, product
+from .skinny_gemm import skinny_gemm
 
 
 def prepare(weight: Tensor) -> Tensor:
@@ -47,15 +48,18 @@ def linear(
             return grouped.linear(x, weight, bias, norm, activation, gated, residual, out)
         weight = grouped.widen(weight, x.shape[1], x.dtype)
     count, depth = x.shape
-    x, norm = absorbable(x, norm)
     tiles = choose_tiles(count, len(weight), depth, x.element_size(), activation is not None)
     if tiles is None:
+        x = x if norm is None else normalization.norm(x, norm)
         fused = gated and bias is None and count >= gated_gemm.LEAST_TOKENS
         if activation is not None and fused and gated_gemm.supports(weight, x.dtype):
             return gated_gemm.gated_gemm(x, weight, activation, x.dtype)
         return _through_cublas(x, weight, bias, activation, gated, residual, out)
     if out is None:
         out = x.new_empty(count, len(weight) // 2 if gated else len(weight)) if residual is None else residual
+    if tiles.sliced:
+        return skinny_gemm(x, weight, bias, out, tiles, norm, activation, add=residual is not None)
+    x, norm = absorbable(x, norm)
     return product(x, weight, bias, out, tiles, norm, activation, add=residual is not None)
 
 
@@ -68,13 +72,13 @@ def choose_tiles(count: int, rows: int, depth: int, itemsize: int, activated: bo
         return _gemv_tiles(rows, depth)
     if itemsize > 2:
         return None
+    # Each short tile reads all of the tokens, so from nine of them a tall matrix is better in taller tiles.
+    if count <= 8 or (count <= 16 and rows <= 32 * card.multiprocessors):
+        return _skinny_tiles(count, depth, activated)
     if rows < 24 * card.multiprocessors:  # Too few of the tiles below to occupy the card.
-        small = count <= 16 and rows >= 12 * card.multiprocessors
-        return Tiles(16, 16, 256, warps=2, stages=6) if small else None
+        return None
     if count <= 32 and card.hopper and 32 < rows / card.multiprocessors <= 64:
         return Tiles(64, 64, 128, warps=4, stages=6)  # tiles of 32 rows would need a second, half-empty wave
-    if count <= 16 and card.hopper and depth > 8192:
-        return Tiles(16, 32, 512, warps=4, stages=4)
     if count <= 16:
         return Tiles(16, 32, 256, warps=4, stages=6 if card.shared_memory >= 160 << 10 else 4)
     if count <= 64 and card.hopper and rows <= 32 * card.multiprocessors:
@@ -91,6 +95,15 @@ def _gemv_tiles(rows: int, depth: int) -> Tiles:
     if depth <= 2048:
         return Tiles(1, 4, min(1024, triton.next_power_of_2(depth)), warps=2, stages=1)
     return Tiles(1, 8, 2048, warps=8, stages=1) if depth <= 8192 else Tiles(1, 4, 4096, warps=8, stages=1)
+
+
+def _skinny_tiles(count: int, depth: int, activated: bool) -> Tiles:
+    roomy = launch.card().shared_memory >= 160 << 10
+    if count > 8:
+        return Tiles(16, 16, 512, warps=4, stages=4 if roomy else 3, sliced=True)
+    if activated and depth >= 4096:
+        return Tiles(8, 8, 1024, warps=4, stages=3, sliced=True)
+    return Tiles(8, 16, 512, warps=4, stages=5 if roomy else 4, sliced=True)
 
 
 def _through_cublas(
