@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from enum import Enum, auto
 from typing import TYPE_CHECKING, cast
 
@@ -267,7 +267,8 @@ class Generator:
         loop = asyncio.get_running_loop()
 
         def deliver(report: Report) -> None:
-            loop.call_soon_threadsafe(self._receive, report)
+            with suppress(RuntimeError):  # A server that has failed closes its loop under a running step.
+                loop.call_soon_threadsafe(self._receive, report)
 
         self._engine, self.model = engine, model
         self.load = Load(0, 0, model.info.kv_slots, model.info.kv_slots, 0)

@@ -1,6 +1,7 @@
 """The process that speaks gRPC: its life beside the server's, and the order of its writes."""
 
 import asyncio
+import time
 
 import grpc
 import psutil
@@ -39,6 +40,26 @@ def test_a_server_that_loses_its_relay_exits(streaming):
     assert_unavailable(stream)
     assert server.process.wait(PATIENCE) == 1
     assert "the process that speaks gRPC has exited" in server.log and "Traceback" not in server.log
+
+
+IMPATIENT = """
+from slotline.server import cli
+from slotline.server.rpc.relay import calls
+
+calls._HEARTBEAT_SECONDS = 0.04
+cli.main()
+"""
+
+
+def test_a_hung_relay_ends_its_calls_and_the_server_but_an_idle_one_does_not(folder):
+    with serve_process(folder, "--device", "cpu", "--kv-slots", 8192, entry=("-c", IMPATIENT)) as server:
+        time.sleep(3)  # more than 60 heartbeats
+        stream = server.stream(**ENDLESS)
+        assert next(stream).token_ids
+        psutil.Process(server.process.pid).children()[0].suspend()
+        assert_unavailable(stream)
+        assert server.process.wait(PATIENCE) == 1
+        assert "The process that speaks gRPC is hung" in server.log and "Traceback" not in server.log
 
 
 def test_even_a_frozen_relay_ends_with_a_server_that_is_killed(streaming):

@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 
 _PROGRAM = f"{__package__}.program"
 _EXIT_SECONDS = 5.0  # beyond the grace, for a relay that is stuck
+_HEARTBEAT_SECONDS, _MOST_UNANSWERED = 1.0, 60
 # Waiting for each message would wake the loop twice for it. But a slow reader must hold its stream back.
 _POSTS, _POST_BYTES = 3, 512
 
@@ -89,6 +90,7 @@ class Calls:
         self._live: dict[int, tuple[Context, asyncio.Task[None]]] = {}
         self._port: asyncio.Future[int | None] = asyncio.get_running_loop().create_future()
         self._stopping = False
+        self._unanswered = 0  # heartbeats
 
     async def start(self, listen: Listen) -> int | None:
         """Returns the port, or None if the address cannot be taken."""
@@ -105,9 +107,11 @@ class Calls:
             await asyncio.wait_for(self._listening, grace + _EXIT_SECONDS)
 
     async def _listen(self) -> None:
+        watching = asyncio.create_task(self._kill_if_hung())
         try:
             await self._link.listen(self._on_event)
         finally:
+            watching.cancel()
             self._link.close()
             self._child.process.kill()
             code = await asyncio.to_thread(self._child.process.wait)
@@ -118,6 +122,17 @@ class Calls:
                 self._on_loss(reason)
             for _, task in self._live.values():
                 task.cancel()
+
+    async def _kill_if_hung(self) -> None:
+        """It counts heartbeats, not seconds, so that a machine that was paused is not taken for hung."""
+        while self._unanswered < _MOST_UNANSWERED:
+            self._unanswered += self._port.done()  # Its program may be slow to come from disk.
+            self._link.send(Event.HEARTBEAT)
+            await asyncio.sleep(_HEARTBEAT_SECONDS)
+        log.error(
+            "The process that speaks gRPC is hung: it has left %d heartbeats unanswered", self._unanswered
+        )
+        self._child.process.kill()
 
     def _on_event(self, event: int, call: int, content: Any) -> None:
         if (live := self._live.get(call)) is not None:
@@ -131,6 +146,8 @@ class Calls:
             self._live[call] = context, asyncio.create_task(self._answer(content[0], call, context))
         elif event == Event.LISTENING:
             self._port.set_result(content)
+        elif event == Event.HEARTBEAT:
+            self._unanswered = 0
 
     async def _answer(self, method: str, call: int, context: Context) -> None:
         try:

@@ -29,6 +29,8 @@ class Event:
     REQUEST: Final = 9  # its bytes, or None if there are no more
     WRITTEN: Final = 10
     CLOSED: Final = 11  # The server has ended the call, or its caller has left.
+    # The server says it, and the relay repeats it:
+    HEARTBEAT: Final = 12  # of no call
 
 
 class Listen(NamedTuple):

@@ -47,6 +47,8 @@ class Relay(grpc.GenericRpcHandler):
             self._start(self._listen(Listen(*content)))
         elif event == Event.STOP:
             self._start(self._stop(content))
+        elif event == Event.HEARTBEAT:
+            self._link.send(Event.HEARTBEAT)
 
     def service(self, handler_call_details: grpc.HandlerCallDetails) -> Any:
         """grpc asks this of a method that is not registered."""
