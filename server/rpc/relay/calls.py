@@ -125,8 +125,9 @@ class Calls:
 
     async def _kill_if_hung(self) -> None:
         """It counts heartbeats, not seconds, so that a machine that was paused is not taken for hung."""
+        await asyncio.wait([self._port])  # Its program may be slow to come from disk.
         while self._unanswered < _MOST_UNANSWERED:
-            self._unanswered += self._port.done()  # Its program may be slow to come from disk.
+            self._unanswered += 1
             self._link.send(Event.HEARTBEAT)
             await asyncio.sleep(_HEARTBEAT_SECONDS)
         log.error(
