@@ -81,6 +81,12 @@ def test_a_few_tokens_over_several_blocks_of_depth(gpu, target, count, depth, ki
     compare_linear(gpu, target, LINEARS[kind], target.random(count, depth), weight, rows)
 
 
+def test_linear_in_short_tiles(gpu, target):
+    rows = 13 * gpu.launch.card().multiprocessors
+    x, weight = target.random(9, 328), target.random(rows, 328, scale=0.05)
+    compare_linear(gpu, target, LINEARS["residual"], x, weight, rows)
+
+
 def test_a_few_tokens_each_keep_their_own_norm(gpu, target, monkeypatch):
     """Their sizes differ a thousandfold, and the last is a graph's padding."""
     if target.device == "cpu":  # Only bfloat16 absorbs the norm, and the interpreter lacks that type.
