@@ -14,7 +14,8 @@ from tests.e2e.helpers import ENDLESS, Steps, random_ids, refused
 from tests.serving import PATIENCE, joined, serve, settings_from
 
 PAGE, STRANGER = "https://app.example", "https://other.example"
-FLAGS = ("--device", "cpu", "--kv-slots", 4096, "--http", "127.0.0.1:0")
+# The pool holds two calls that fill the context. Otherwise the second would wait for the first to end.
+FLAGS = ("--device", "cpu", "--kv-slots", 20_000, "--http", "127.0.0.1:0")
 KEYS = "alice-key\r\nbob-key\r\nshop-1 name=shop\r\nshop-2\tname=shop \r\nlookalike name=alice-key\r\n"
 
 
@@ -157,6 +158,7 @@ def test_abort_frees_a_prompt_that_only_another_caller_also_sent(pair):
             first = next(his)
             freed = bob.abort("his").freed_kv_slots
             tokens = len(ENDLESS["tokens"]["ids"]) + len(first.token_ids) + len(joined(his).token_ids)
+        assert alice.abort("hers").aborted
     assert freed in (tokens - 1, tokens)
 
 
