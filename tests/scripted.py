@@ -14,6 +14,7 @@ finds the cue, and each feed-forward unit recognises one place in one script. So
 Serve it in float32.
 """
 
+import functools
 import json
 import math
 from pathlib import Path
@@ -21,6 +22,7 @@ from pathlib import Path
 import torch
 import transformers
 from safetensors.torch import save_file
+from tokenizers.models import BPE
 
 from tests.serving import SMOL
 
@@ -34,14 +36,24 @@ _CONSTANT, _RANK, _CUE, _FOUND, _PAST = 0, 1, 2, 2 + _BITS, 2 + 2 * _BITS
 
 
 def build(
-    folder, scripts, template=None, added=(), special=(), bos=None, eos="<|im_end|>", ends=(), confidence=40.0
+    folder,
+    scripts,
+    template=None,
+    added=(),
+    special=(),
+    bos=None,
+    eos="<|im_end|>",
+    ends=(),
+    confidence=40.0,
+    common_tokens=None,
 ):
     """`added` and `special` become single tokens. `ends` are further EOS tokens, which may end a script.
 
     The script's token leads by about `confidence` logits: at 40 sampling gives the script too, and at 10 not.
+    `common_tokens` keeps only that many of the vocabulary, whose size decides what a start and a step cost.
     """
     folder = Path(folder)
-    tokenizer = _tokenizer(template, added, [*special, *ends], bos, eos)
+    tokenizer = _tokenizer(template, added, [*special, *ends], bos, eos, common_tokens)
     tokenizer.save_pretrained(folder)
 
     def encode(text):
@@ -98,8 +110,18 @@ def build(
     return folder
 
 
-def _tokenizer(template, added, special, bos, eos):
+@functools.cache
+def _first_tokens(count):
+    """SmolLM2's first tokens, with the merges that make them."""
+    model = json.loads(transformers.AutoTokenizer.from_pretrained(SMOL).backend_tokenizer.to_str())["model"]
+    vocab = {piece: token for piece, token in model["vocab"].items() if token < count}
+    return BPE(vocab, [(left, right) for left, right in model["merges"] if left + right in vocab])
+
+
+def _tokenizer(template, added, special, bos, eos, common_tokens):
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
+    if common_tokens:
+        tokenizer.backend_tokenizer.model = _first_tokens(common_tokens)
     tokenizer.add_tokens([transformers.AddedToken(text, normalized=False, special=False) for text in added])
     marks = [transformers.AddedToken(t, normalized=False, special=True) for t in (*special, bos, eos) if t]
     tokenizer.add_tokens(marks, special_tokens=True)

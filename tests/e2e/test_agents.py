@@ -22,7 +22,7 @@ TOOLS = [
 # The last cue that the prompt has chooses the script.
 ASK, RESULT, CHAT = (
     {"role": "user", "content": "Fix the garden"},
-    "It is purple",
+    "It is blue",
     {"role": "user", "content": "Hi"},
 )
 THOUGHT, REPORT = "Question: why?", "All done."
@@ -42,12 +42,18 @@ def server(request, tmp_path_factory):
     scripts = {
         "": dialect.think(THOUGHT) + dialect.before_text + REPORT,
         "garden": dialect.think("Hm") + dialect.write_calls(("edit", ARGUMENTS)) + dialect.call_end,
-        "purple": dialect.think("So") + dialect.before_text + REPORT,
+        "blue": dialect.think("So") + dialect.before_text + REPORT,
     }
     markers = {"special" if dialect.special else "added": dialect.markers.split()}
     folder = tmp_path_factory.mktemp("agent")
     scripted.build(
-        folder, scripts, dialect.template, eos=dialect.eos, ends=dialect.call_end.split(), **markers
+        folder,
+        scripts,
+        dialect.template,
+        eos=dialect.eos,
+        ends=dialect.call_end.split(),
+        common_tokens=6000,
+        **markers,
     )
     (folder / "generation_config.json").write_text("{}")  # The server finds what ends a turn.
     config = json.loads((folder / "config.json").read_text())
