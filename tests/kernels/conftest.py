@@ -49,12 +49,25 @@ def _convert_as_a_gpu_does(values, source, result, rounding):
     return wide.to(dtypes[result.name]).numpy()
 
 
-def _drop_repeated_work(monkeypatch):
-    """Two thirds of the interpreter's time go to work that changes nothing.
+def _cached(function, key):
+    """Triton's types never change, but not all can be hashed."""
+    results = {}
 
-    It patches triton.language again for each call that one kernel function makes to another, and computes
-    checks for overflow that only its debug mode reads.
+    def cached(*arguments):
+        if (name := key(*arguments)) not in results:
+            results[name] = function(*arguments)
+        return results[name]
+
+    return cached
+
+
+def _drop_repeated_work(monkeypatch):
+    """Three quarters of the interpreter's time go to work that changes nothing.
+
+    It patches triton.language again for each call that one kernel function makes to another, computes
+    checks for overflow that only its debug mode reads, and derives the same types for every operation.
     """
+    from triton.language import block_type
     from triton.runtime import interpreter
 
     patch_once, builder = functools.cache(interpreter._patch_lang), interpreter.interpreter_builder
@@ -65,6 +78,12 @@ def _drop_repeated_work(monkeypatch):
 
     monkeypatch.setattr(interpreter.InterpretedFunction, "__call__", call)
     monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
+    for owner, name, key in (
+        (interpreter, "_get_np_dtype", lambda kind: kind.name),
+        (block_type, "to_ir", lambda block, _: block.name),
+        (block_type, "with_element_ty", lambda block, element: (block.name, element.name)),
+    ):
+        monkeypatch.setattr(owner, name, _cached(getattr(owner, name), key))
 
 
 @pytest.fixture

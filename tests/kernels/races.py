@@ -16,7 +16,7 @@ def overwritten_operands(cubin):
     with tempfile.NamedTemporaryFile() as file:
         file.write(cubin)
         file.flush()
-        command = [triton.knobs.nvidia.nvdisasm.path, "-c", file.name]
+        command = [triton.knobs.nvidia.nvdisasm.path, "--print-code", "--no-dataflow", file.name]
         code = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     found = []
     for label in re.finditer(r"^(\.L_x_\d+):", code, re.MULTILINE):
