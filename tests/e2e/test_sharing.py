@@ -150,8 +150,10 @@ def test_the_newest_call_gives_up_its_place_in_a_full_queue(server, teams, prior
     assert not any(call.done() for call in waiting)
     batch.client.abort("row-0")
     if priority < 0:  # Neither has been served at this priority, so the first to come has the first turn.
+        wait_until(lambda: batch.live()["low-0"].usage.generated_tokens)
         batch.client.abort("low-0")
     assert chat.result() == "OK"
+    assert not any(call.done() for call in waiting[1:])
     assert calls(request_id=f"low-{PLACES - 1}", outcome="resource_exhausted", caller="batch")
 
 
