@@ -18,8 +18,14 @@ def pytest_configure():
     gc.set_threshold(10_000)  # as `slotline serve` does
 
 
-def pytest_collection_finish():
-    gc.freeze()  # or each full collection walks all of torch and transformers
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    gc.disable()  # Imports leave little garbage.
+    try:
+        return (yield)
+    finally:
+        gc.freeze()  # or each full collection walks all of torch and transformers
+        gc.enable()
 
 
 def pytest_collection_modifyitems(items):

@@ -10,6 +10,8 @@ import pytest
 def test_every_kernel_compiles_and_fits_shared_memory(capability):
     pytest.importorskip("triton")
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    if capability != 90:  # That card's machine code is searched for races, so it must be the server's own.
+        environment["TRITON_DISABLE_LINE_INFO"] = "1"  # Only debuggers read it, and it slows the compiler.
     command = [sys.executable, Path(__file__).with_name("compile_for.py"), str(capability)]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr[-3000:]
