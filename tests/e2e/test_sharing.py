@@ -154,6 +154,7 @@ def test_the_newest_call_gives_up_its_place_in_a_full_queue(server, teams, prior
         batch.client.abort("low-0")
     assert chat.result() == "OK"
     assert not any(call.done() for call in waiting[1:])
+    assert "row-1" in batch.live()  # or chat may have waited for that row
     assert calls(request_id=f"low-{PLACES - 1}", outcome="resource_exhausted", caller="batch")
 
 
